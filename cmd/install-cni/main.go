@@ -1,0 +1,49 @@
+// Command install-cni is the node agent and, with a subcommand, the operator's tool.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"istio-cni/internal/operator"
+	"istio-cni/internal/settings"
+	"istio-cni/internal/version"
+	"istio-cni/pkg/nodeagent"
+)
+
+func main() {
+	var set settings.Settings
+	root := &cobra.Command{
+		Use:   "install-cni",
+		Short: "Run the istio-cni node agent",
+		Long: "Run the istio-cni node agent. Each flag is also a variable: --ambient-enabled is AMBIENT_ENABLED.\n\n" +
+			"The subcommands exit with 1 when they find something wrong, and with 2 when they cannot do their work.",
+		Version:           version.Version,
+		Args:              cobra.NoArgs,
+		SilenceUsage:      true,
+		SilenceErrors:     true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := errors.Join(settings.FromEnvironment(cmd.Flags()), set.Validate()); err != nil {
+				return err
+			}
+			ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
+			defer stop()
+			return nodeagent.Run(ctx, &set)
+		},
+	}
+	set.Flags(root.Flags())
+	root.AddCommand(operator.Commands()...)
+	if err := root.Execute(); errors.Is(err, operator.ErrUnhealthy) {
+		os.Exit(1)
+	} else if err != nil {
+		fmt.Fprintln(os.Stderr, "install-cni:", err)
+		os.Exit(2)
+	}
+}

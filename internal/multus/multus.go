@@ -1,0 +1,62 @@
+// Package multus reads and extends the annotation that lists a pod's Multus networks.
+package multus
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"istio-cni/internal/annotation"
+	"istio-cni/internal/netconf"
+)
+
+// Attachment is the NetworkAttachmentDefinition that the chart makes.
+const Attachment = "default/" + netconf.Type
+
+func isJSON(networks string) bool { return strings.ContainsAny(networks, `[{"`) }
+
+func names(networks string) (names []string, err error) {
+	if !isJSON(networks) {
+		for item := range strings.SplitSeq(networks, ",") {
+			name, _, _ := strings.Cut(item[strings.LastIndex(item, "/")+1:], "@")
+			names = append(names, strings.TrimSpace(name))
+		}
+		return names, nil
+	}
+	var list []struct{ Name string }
+	if err := json.Unmarshal([]byte(networks), &list); err != nil {
+		return nil, fmt.Errorf("%s holds brackets or quotes, so Multus reads it as a JSON list of objects, which it is not: %w", annotation.Networks, err)
+	}
+	for _, item := range list {
+		names = append(names, item.Name)
+	}
+	return names, nil
+}
+
+// Lists reports whether the annotation's value has our plugin, in any spelling.
+func Lists(networks string) bool {
+	names, _ := names(networks)
+	return slices.Contains(names, netconf.Type)
+}
+
+// With returns the value with our plugin last, and all else as it was.
+func With(networks string) (string, error) {
+	names, err := names(networks)
+	if err != nil || slices.Contains(names, netconf.Type) {
+		return networks, err
+	}
+	if isJSON(networks) {
+		const entry = `{"name":"` + netconf.Type + `","namespace":"default"}`
+		at := len(strings.TrimRight(networks[:strings.LastIndex(networks, "]")], " \t\r\n"))
+		if len(names) == 0 {
+			return networks[:at] + entry + networks[at:], nil
+		}
+		return networks[:at] + "," + entry + networks[at:], nil
+	}
+	// Multus takes an empty item for a network with no name.
+	if networks = strings.TrimRight(networks, ", \t\r\n"); networks == "" {
+		return Attachment, nil
+	}
+	return networks + "," + Attachment, nil
+}

@@ -1,0 +1,116 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/spf13/pflag"
+	"sigs.k8s.io/yaml"
+
+	"istio-cni/pkg/mesh"
+)
+
+// A value is a flag that is parsed into a type of its own.
+type value[T any] struct {
+	into       *T
+	parse      func(string) (T, error)
+	text, kind string
+}
+
+func (v *value[T]) String() string { return v.text }
+func (v *value[T]) Type() string   { return v.kind }
+
+func (v *value[T]) Set(text string) (err error) {
+	v.text = text
+	*v.into, err = v.parse(text)
+	return err
+}
+
+func parsed[T any](f *pflag.FlagSet, into *T, name, initial string, parse func(string) (T, error), usage string) {
+	v := &value[T]{into: into, parse: parse, kind: "string"}
+	if strings.HasPrefix(usage, "YAML") {
+		v.kind = "yaml"
+	}
+	if err := v.Set(initial); err != nil {
+		panic(err)
+	}
+	f.Var(v, name, usage)
+}
+
+func optionalBool(f *pflag.FlagSet, into **bool, name, usage string) {
+	parse := func(text string) (*bool, error) {
+		b, err := strconv.ParseBool(text)
+		return &b, err
+	}
+	f.VarPF(&value[*bool]{into: into, parse: parse, kind: "bool"}, name, "", usage).NoOptDefVal = "true"
+}
+
+// selectors is strict, because a misspelt key would leave an empty selector, which matches every pod.
+func selectors(text string) (list []mesh.Selector, err error) {
+	err = yaml.UnmarshalStrict([]byte(text), &list)
+	return list, err
+}
+
+func names(text string) ([]string, error) {
+	return strings.FieldsFunc(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }), nil
+}
+
+func address(is func(netip.Addr) bool, family string) func(string) (netip.Addr, error) {
+	return func(text string) (netip.Addr, error) {
+		addr, err := netip.ParseAddr(text)
+		if err != nil || !is(addr) || addr.Is4In6() || addr.Zone() != "" {
+			return addr, fmt.Errorf("it is not an %s address", family)
+		}
+		return addr, nil
+	}
+}
+
+// fileMode reads 0640 as octal and 416 as decimal, as Istio does.
+func fileMode(text string) (fs.FileMode, error) {
+	mode, err := strconv.ParseUint(text, 0, 9)
+	if err != nil {
+		return 0, errors.New("it is not a file mode such as 0600")
+	}
+	return fs.FileMode(mode), nil
+}
+
+// Log says how to log.
+type Log struct {
+	Level slog.Level
+	JSON  bool
+}
+
+// Logger writes to standard error.
+func (l Log) Logger() *slog.Logger {
+	options := &slog.HandlerOptions{Level: l.Level}
+	if l.JSON {
+		return slog.New(slog.NewJSONHandler(os.Stderr, options))
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, options))
+}
+
+func logLevel(text string) (slog.Level, error) {
+	const silent = slog.LevelError + 4
+	levels := map[string]slog.Level{"trace": slog.LevelDebug, "debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn,
+		"warning": slog.LevelWarn, "error": slog.LevelError, "fatal": silent, "none": silent}
+	items, _ := names(text)
+	if len(items) == 0 {
+		return slog.LevelInfo, nil
+	}
+	lowest := silent
+	for _, item := range items {
+		level, ok := levels[strings.ToLower(item[strings.LastIndex(item, ":")+1:])]
+		if !ok {
+			return 0, fmt.Errorf("%q does not end in debug, info, warn, error or none", item)
+		}
+		lowest = min(lowest, level)
+	}
+	return lowest, nil
+}

@@ -1,0 +1,107 @@
+package mesh
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	"istio-cni/internal/annotation"
+)
+
+const (
+	proxyContainer = "istio-proxy"
+	initContainer  = "istio-init"
+)
+
+// Pod is the part of a Kubernetes pod that the decision needs, in the same JSON form. The plugin
+// would take twice as long to start if it linked the real type.
+type Pod struct {
+	Meta `json:"metadata"`
+	Spec PodSpec `json:"spec"`
+}
+
+// Meta is the part of an object's metadata that the decision needs.
+type Meta struct {
+	Name        string            `json:"name"`
+	Namespace   string            `json:"namespace"`
+	UID         string            `json:"uid"`
+	Labels      map[string]string `json:"labels"`
+	Annotations map[string]string `json:"annotations"`
+}
+
+// PodSpec is part of a pod's spec.
+type PodSpec struct {
+	NodeName           string      `json:"nodeName"`
+	ServiceAccountName string      `json:"serviceAccountName"`
+	RuntimeClassName   string      `json:"runtimeClassName"`
+	RestartPolicy      string      `json:"restartPolicy"`
+	HostNetwork        bool        `json:"hostNetwork"`
+	InitContainers     []Container `json:"initContainers"`
+	Containers         []Container `json:"containers"`
+}
+
+// Container is part of a container's spec.
+type Container struct {
+	Name string   `json:"name"`
+	Args []string `json:"args"`
+	Env  []struct {
+		Name  string `json:"name"`
+		Value string `json:"value"`
+	} `json:"env"`
+	SecurityContext struct {
+		RunAsUser  uint32 `json:"runAsUser"`
+		RunAsGroup uint32 `json:"runAsGroup"`
+	} `json:"securityContext"`
+}
+
+// RuntimeUID returns the UID that the container runtime knows the pod by. A static pod's differs
+// from that of its mirror in the API.
+func (p *Pod) RuntimeUID() string {
+	if mirror, static := p.Annotations[annotation.Mirror]; static {
+		return cmp.Or(p.Annotations[annotation.ConfigHash], mirror)
+	}
+	return p.UID
+}
+
+// Is reports whether a sandbox that a runtime names by uid belongs to the pod. Some send no UID.
+func (p *Pod) Is(uid string) bool { return uid == "" || uid == p.UID || uid == p.RuntimeUID() }
+
+// Trim drops, in place, the bulk that nothing of ours reads.
+func (p *Pod) Trim() {
+	maps.DeleteFunc(p.Annotations, func(key, _ string) bool {
+		return !strings.Contains(key, "istio.io/") && key != annotation.Networks && key != annotation.Mirror && key != annotation.ConfigHash
+	})
+	for _, containers := range [][]Container{p.Spec.InitContainers, p.Spec.Containers} {
+		for i, c := range containers {
+			containers[i].Args, containers[i].Env = nil, nil
+			if c.Name != proxyContainer {
+				continue
+			}
+			containers[i].Args = slices.Clone(c.Args[:min(2, len(c.Args))])
+			for _, v := range c.Env {
+				if slices.Contains([]string{annotation.ProxyDNSCapture, annotation.ProxyDualStack, annotation.ProxyInvalidDrop, annotation.ProxyDisabled}, v.Name) {
+					containers[i].Env = append(containers[i].Env, v)
+				}
+			}
+		}
+	}
+}
+
+// container looks among the init containers too, where a native sidecar is.
+func (p *Pod) container(name string) *Container {
+	for _, c := range slices.Concat(p.Spec.Containers, p.Spec.InitContainers) {
+		if c.Name == name {
+			return &c
+		}
+	}
+	return nil
+}
+
+func (c *Container) variables() map[string]string {
+	env := map[string]string{}
+	for _, v := range c.Env {
+		env[v.Name] = v.Value
+	}
+	return env
+}

@@ -1,0 +1,90 @@
+package mesh
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+const dataplaneMode = "istio.io/dataplane-mode"
+
+// Selector puts into the ambient mesh the pods that match both of its halves.
+type Selector struct {
+	Pod       LabelSelector `json:"podSelector,omitzero"`
+	Namespace LabelSelector `json:"namespaceSelector,omitzero"`
+}
+
+// LabelSelector is Kubernetes' label selector. An empty one matches everything.
+type LabelSelector struct {
+	MatchLabels      map[string]string `json:"matchLabels,omitempty"`
+	MatchExpressions []Requirement     `json:"matchExpressions,omitempty"`
+}
+
+// Requirement tests one label.
+type Requirement struct {
+	Key      string   `json:"key"`
+	Operator Operator `json:"operator"`
+	Values   []string `json:"values,omitempty"`
+}
+
+// Operator is In, NotIn, Exists or DoesNotExist.
+type Operator string
+
+// UnmarshalText refuses other operators.
+func (o *Operator) UnmarshalText(text []byte) error {
+	if *o = Operator(text); !slices.Contains([]Operator{"In", "NotIn", "Exists", "DoesNotExist"}, *o) {
+		return fmt.Errorf("the selector operator %q is not In, NotIn, Exists or DoesNotExist", text)
+	}
+	return nil
+}
+
+func defaultSelectors() []Selector {
+	ambient := LabelSelector{MatchLabels: map[string]string{dataplaneMode: "ambient"}}
+	notOut := LabelSelector{MatchExpressions: []Requirement{{dataplaneMode, "NotIn", []string{"none"}}}}
+	return []Selector{{Pod: ambient}, {Pod: notOut, Namespace: ambient}}
+}
+
+// match returns the labels that satisfy the selector or, if it fails, the one that stands in its way.
+func (s LabelSelector) match(owner string, labels map[string]string) (ok bool, because []string) {
+	var requirements []Requirement
+	for _, key := range slices.Sorted(maps.Keys(s.MatchLabels)) {
+		requirements = append(requirements, Requirement{key, "In", []string{s.MatchLabels[key]}})
+	}
+	for _, r := range append(requirements, s.MatchExpressions...) {
+		value, present := labels[r.Key]
+		var label []string
+		if present {
+			label = []string{fmt.Sprintf("the %s label %s=%s", owner, r.Key, value)}
+		}
+		listed := present && slices.Contains(r.Values, value)
+		if !(r.Operator == "In" && listed || r.Operator == "NotIn" && !listed ||
+			r.Operator == "Exists" && present || r.Operator == "DoesNotExist" && !present) {
+			return false, label
+		}
+		because = append(because, label...)
+	}
+	return true, because
+}
+
+// selected says whether any selector takes the pod, and why or why not.
+func selected(selectors []Selector, pod, namespace map[string]string) (bool, string) {
+	if selectors == nil {
+		selectors = defaultSelectors()
+	}
+	why := "no ambient selector matches the labels of the pod and its namespace"
+	for _, s := range selectors {
+		inNamespace, namespaceLabels := s.Namespace.match("namespace", namespace)
+		ok, podLabels := s.Pod.match("pod", pod)
+		because := slices.Concat(namespaceLabels, podLabels)
+		switch {
+		case inNamespace && ok && len(because) == 0:
+			return true, "an ambient selector matches without any label"
+		case inNamespace && ok:
+			return true, "selected by " + strings.Join(because, " and ")
+		case inNamespace && len(podLabels) > 0:
+			why = podLabels[0] + " keeps it out of the ambient mesh"
+		}
+	}
+	return false, why
+}

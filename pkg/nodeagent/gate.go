@@ -1,0 +1,192 @@
+package nodeagent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/containerd/nri/pkg/api"
+	nrilog "github.com/containerd/nri/pkg/log"
+	"github.com/containerd/nri/pkg/stub"
+
+	"istio-cni/internal/netconf"
+	"istio-cni/internal/netns"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/redirect"
+)
+
+// A gate is an NRI plugin that holds back a mesh pod's containers until the pod is captured, even
+// if the CNI plugin never ran. The runtime holds a node-wide lock during each call, and lets the
+// container through if the call times out, so the calls only start work and wait briefly.
+type gate struct {
+	agent *agent
+	ctx   context.Context
+	// timeout returns the runtime's limit for one call.
+	timeout func() time.Duration
+	running sync.WaitGroup
+
+	mu       sync.Mutex
+	attempts map[string]*attempt // those in flight, by sandbox id
+}
+
+type attempt struct {
+	done chan struct{}
+	err  error
+}
+
+// runGate stays connected to the runtime until ctx is done.
+func (a *agent) runGate(ctx context.Context) {
+	nrilog.Set(nriLogger{a.log})
+	for complained := false; ; {
+		g := &gate{agent: a, ctx: ctx, attempts: map[string]*attempt{}}
+		session, closed := context.WithCancel(ctx)
+		plugin, err := stub.New(g, stub.WithPluginName(netconf.Type), stub.WithPluginIdx("10"), stub.WithSocketPath(a.set.NRISocket), stub.WithOnClose(closed))
+		if err == nil {
+			g.timeout = plugin.RequestTimeout
+			// The library waits for ever if the runtime dies before it has configured us, so we cannot wait for it.
+			started := make(chan error, 1)
+			go func() { started <- plugin.Start(session) }()
+			select {
+			case err = <-started:
+			case <-session.Done():
+				err = errors.New("the runtime closed the connection")
+			case <-time.After(2 * stub.DefaultRegistrationTimeout):
+				err = errors.New("the runtime did not answer")
+			}
+		}
+		if err == nil {
+			a.log.Info("NRI gate connected")
+			a.gated.Store(true)
+			<-session.Done()
+			a.gated.Store(false)
+			plugin.Stop()
+			complained, err = false, errors.New("the runtime closed the connection")
+		}
+		closed()
+		g.running.Wait()
+		if !complained && ctx.Err() == nil {
+			a.log.Warn("NRI gate is not connected, so it holds nothing back; trying again", "socket", a.set.NRISocket, "error", err)
+			complained = true
+		}
+		if !sleep(ctx, 500*time.Millisecond) {
+			return
+		}
+	}
+}
+
+// Synchronize is NRI's call with the sandboxes that exist already.
+func (g *gate) Synchronize(_ context.Context, pods []*api.PodSandbox, _ []*api.Container) ([]*api.ContainerUpdate, error) {
+	for _, pod := range pods {
+		// The list includes the stopped sandboxes of deleted pods, which are not worth a request each.
+		if g.agent.cache.PodNamed(pod.GetNamespace(), pod.GetName()) != nil {
+			g.start(pod, "")
+		}
+	}
+	return nil, nil
+}
+
+// RunPodSandbox never fails, because some versions of containerd then leak the sandbox.
+func (g *gate) RunPodSandbox(_ context.Context, pod *api.PodSandbox) error {
+	g.start(pod, "NRI")
+	return nil
+}
+
+// CreateContainer refuses the container unless its pod is captured or outside the mesh.
+func (g *gate) CreateContainer(_ context.Context, pod *api.PodSandbox, _ *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
+	try, err := g.start(pod, "NRI"), errors.New("the agent has not finished capturing it")
+	select {
+	case <-try.done:
+		err = try.err
+	case <-time.After(cmp.Or(g.timeout(), stub.DefaultRequestTimeout)/2 - 20*time.Millisecond):
+		if obj := g.agent.cache.PodNamed(pod.GetNamespace(), pod.GetName()); obj != nil && g.agent.set.Mesh.Ambient && !g.agent.ztunnel.Ready() {
+			err = fmt.Errorf("%w, and no ztunnel is connected", err)
+		}
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("istio-cni holds back the pod %s/%s: %w", pod.GetNamespace(), pod.GetName(), err)
+	}
+	return nil, nil, nil
+}
+
+// start joins the sandbox's attempt, or begins one.
+func (g *gate) start(pod *api.PodSandbox, cause string) *attempt {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	try := g.attempts[pod.GetId()]
+	if try == nil {
+		try = &attempt{done: make(chan struct{})}
+		g.attempts[pod.GetId()] = try
+		g.running.Go(func() {
+			try.err = g.capture(pod, cause)
+			g.mu.Lock()
+			delete(g.attempts, pod.GetId())
+			g.mu.Unlock()
+			close(try.done)
+		})
+	}
+	return try
+}
+
+func (g *gate) capture(pod *api.PodSandbox, cause string) error {
+	a := g.agent
+	sb := agentapi.Sandbox{Namespace: pod.GetNamespace(), Name: pod.GetName(), UID: pod.GetUid(), ContainerID: pod.GetId()}
+	namespaces := pod.GetLinux().GetNamespaces()
+	at := slices.IndexFunc(namespaces, func(ns *api.LinuxNamespace) bool { return ns.GetType() == "network" })
+	ownPod := sb.Namespace == a.set.Namespace && strings.HasPrefix(sb.Name, netconf.DaemonSet+"-")
+	// A pod on the host's network has no namespace of its own.
+	if at < 0 || ownPod || slices.Contains(a.set.Mesh.ExcludeNamespaces, sb.Namespace) {
+		return nil
+	}
+	sb.Path = namespaces[at].GetPath()
+
+	ctx, cancel := context.WithTimeout(g.ctx, addTimeout)
+	defer cancel()
+	p, reply := a.claim(ctx, sb)
+	if p == nil {
+		return errors.New(reply.Error)
+	}
+	defer a.unlock(p)
+	plan, _ := a.decide(p)
+	ns := a.finder.byPath(sb.Path, func(netns.ID) bool { return true })
+	switch s := p.sandbox; {
+	case s != nil && (s.ContainerID == sb.ContainerID || ns != nil && s.NS == ns.ID && s.applied != (redirect.Capture{})):
+		ns.Close()
+		reply = replyTo(p, a.converge(ctx, p, ""))
+		if reply.Error != "" && cause != "" {
+			reply = replyTo(p, a.converge(ctx, p, cause))
+		}
+	case ns != nil && (cause != "" || s == nil && !p.obj.Finished()):
+		reply = a.admit(ctx, p, sb, ns, cmp.Or(cause, "NRI"))
+	case ns == nil && plan.Mode != mesh.None:
+		return fmt.Errorf("the agent cannot open %s; set cniNetnsDir to its directory", sb.Path)
+	default:
+		ns.Close()
+	}
+	if reply.Error != "" {
+		return errors.New(reply.Error)
+	}
+	return nil
+}
+
+// nriLogger keeps the library's chatter at debug level.
+type nriLogger struct{ log *slog.Logger }
+
+func (l nriLogger) Debugf(_ context.Context, f string, args ...any) {
+	l.log.Debug(fmt.Sprintf(f, args...))
+}
+func (l nriLogger) Infof(_ context.Context, f string, args ...any) {
+	l.log.Debug(fmt.Sprintf(f, args...))
+}
+func (l nriLogger) Warnf(_ context.Context, f string, args ...any) {
+	l.log.Warn(fmt.Sprintf(f, args...))
+}
+func (l nriLogger) Errorf(_ context.Context, f string, args ...any) {
+	l.log.Error(fmt.Sprintf(f, args...))
+}

@@ -1,0 +1,109 @@
+package nodeagent
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"istio-cni/internal/netns"
+	"istio-cni/internal/record"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/redirect"
+)
+
+// afterDel is how long a released sandbox may take to lose its address. A search would find it again.
+const afterDel = 3 * time.Second
+
+// locate brings p.sandbox up to date: it drops a dead one, and takes one from a record or, if
+// search is set, from the host's processes.
+func (a *agent) locate(ctx context.Context, p *pod, search bool) {
+	if s := p.sandbox; s != nil {
+		addrs, err := redirect.Addresses(s.kernel.NS)
+		// The primary plugin's DEL takes the addresses away, whether or not ours was heard.
+		if err == nil && len(addrs) == 0 && len(s.IPs) > 0 || a.ownerOf(s.NS).uid != p.uid {
+			a.detach(ctx, p)
+			p.released = p.released.Add(-afterDel)
+		} else if err == nil {
+			s.addrs = addrs
+		}
+	}
+	var recorded *record.Record
+	if p.sandbox == nil {
+		recorded = a.reopen(ctx, p)
+	}
+	ips := p.obj.IPs()
+	if !search || len(ips) == 0 || p.sandbox != nil && len(common(ips, p.sandbox.addrs)) > 0 {
+		return
+	}
+	if wait := afterDel - time.Since(p.released); wait > 0 {
+		a.queue.AddAfter(p.uid, wait)
+		return
+	}
+
+	// A first search needs a scan that is newer than the pod's addresses. Repeats can share one.
+	notBefore := time.Now().Add(-sweepInterval / 2)
+	if !slices.Equal(p.sought, ips) || p.soughtAt.Before(p.released) {
+		notBefore = time.Now()
+	}
+	if !a.serving.Load() {
+		notBefore = a.began
+	}
+	p.sought, p.soughtAt = ips, time.Now()
+	free := func(id netns.ID) bool {
+		o := a.ownerOf(id)
+		return o.uid == "" || o.uid == p.uid || o.containerID == "" || a.cache.Pod(o.uid) == nil
+	}
+	ns, addrs := a.finder.byProcess(p.obj, notBefore, free)
+	if ns == nil && p.sandbox == nil && a.mayTrustAddress(p) {
+		ns, addrs = a.finder.byMount(ips, func(id netns.ID) bool { return a.ownerOf(id).uid == "" })
+	}
+	if ns == nil {
+		return
+	}
+	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, IPs: common(ips, addrs)}}
+	if recorded != nil && recorded.NS == ns.ID {
+		r = *recorded
+	}
+	s := a.attach(ctx, p, r, ns)
+	s.addrs = addrs
+	// Istio, or an agent whose records are lost, may have enrolled it.
+	if found, err := s.kernel.HasAmbientRouting(); err == nil && found {
+		s.dirty = true
+	}
+}
+
+// reopen attaches the sandbox that the pod's record names, if it is still there, and returns the record.
+func (a *agent) reopen(ctx context.Context, p *pod) *record.Record {
+	r, err := a.records.Load(p.uid)
+	if err != nil {
+		a.log.Warn("ignoring a sandbox record", "pod", nameOf(p.obj), "error", err)
+		a.records.Remove(p.uid)
+	}
+	if r == nil {
+		return nil
+	}
+	ns := a.finder.byPath(r.Path, func(id netns.ID) bool { return id == r.NS && a.ownerOf(id).uid == "" })
+	if ns == nil {
+		return r
+	}
+	if addrs, err := redirect.Addresses(ns); err == nil && (len(r.IPs) == 0 || len(common(r.IPs, addrs)) > 0) {
+		a.attach(ctx, p, *r, ns).addrs = addrs
+	} else {
+		ns.Close()
+	}
+	return r
+}
+
+// mayTrustAddress reports whether a sandbox with no process may be taken for the pod's on its
+// address alone. That is enough for sidecar rules, which grant nothing, but never for an identity.
+func (a *agent) mayTrustAddress(p *pod) bool {
+	if plan, _ := a.decide(p); plan.Capture.Sidecar == nil || p.obj.DeletionTimestamp != nil {
+		return false
+	}
+	for _, other := range a.cache.Pods() {
+		if other.UID != p.obj.UID && !other.Finished() && len(common(other.IPs(), p.obj.IPs())) > 0 {
+			return false
+		}
+	}
+	return true
+}
