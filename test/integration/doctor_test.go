@@ -1,0 +1,118 @@
+package integration
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"slices"
+	"testing"
+
+	"istio-cni/pkg/agentapi"
+	. "istio-cni/test/internal/fixture"
+)
+
+// finding waits until doctor has a finding with these words in its problem or its fix.
+func finding(t *testing.T, n *Node, check string, words ...string) {
+	t.Helper()
+	Eventually(t, afterSweep, func() error {
+		out := n.Operator("doctor", "-o", "json")
+		var found []agentapi.Finding
+		_ = json.Unmarshal([]byte(out.Stdout), &found)
+		return Expect(out.Status == 1 && slices.ContainsFunc(found, func(f agentapi.Finding) bool {
+			return f.Check == check && f.Fix != "" && contains(f.Problem+f.Fix, words...) == nil
+		}), "doctor has no finding %s with %q: %+v", check, words, out)
+	})
+}
+
+func silent(t *testing.T, n *Node) {
+	t.Helper()
+	Eventually(t, afterSweep, func() error {
+		out := n.Operator("doctor")
+		return Expect(out.Status == 0 && out.Stdout == "No problems found.\n", "doctor says %+v", out)
+	})
+}
+
+func TestDoctorIsSilentOnAHealthyNode(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		meshNode(n, backend)
+		n.NewPod(n.Namespace(true), Spec{Families: dualStack}).Add().Run()
+		sidecarPod(n, nil).Add().Run()
+		plainPod(n).Add().Run()
+		silent(t, n)
+	})
+}
+
+// The findings about the disk, the config directory and EKS are tested with those features.
+func TestDoctorFindsEachFault(t *testing.T) {
+	type fault struct {
+		env   Env
+		cause func(*Node, *Pod)
+		check string
+		words []string
+	}
+	subtests(t, map[string]fault{
+		"the runtime uses another file": {Env{"CNI_CONF_NAME": "10-pods.conflist"}, func(n *Node, _ *Pod) {
+			Write(n.T, n.ConfDir+"/05-first.conflist", Primary)
+		}, "install", []string{"05-first.conflist, which lacks the plugin"}},
+		"another platform's binaries": {nil, func(n *Node, _ *Pod) {
+			Must(n.T, os.Remove(n.BinDir+"/bridge"))
+			Write(n.T, n.HostRoot()+"/home/kubernetes/bin/bridge", "")
+		}, "directories", []string{"global.platform=gke"}},
+		"Cilium has renamed a file": {nil, func(n *Node, _ *Pod) {
+			Write(n.T, n.ConfDir+"/20-old.conflist.cilium_bak", Primary)
+		}, "cilium-exclusive", []string{"cni.exclusive=false"}},
+		"a policy drops probes": {nil, func(n *Node, p *Pod) {
+			Run(n.T, p.NS, "table ip policy { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }", "nft", "-f", "-")
+		}, "probe", []string{"does not get through", "cilium.probePolicy"}},
+		"a sandboxed runtime": {nil, func(n *Node, p *Pod) {
+			n.API(n.T, "POST", "/apis/node.k8s.io/v1/runtimeclasses", Object{"metadata": Object{"name": "gvisor-" + n.Name}, "handler": "runsc"})
+			n.NewPod(p.Namespace, Spec{Fields: Object{"runtimeClassName": "gvisor-" + n.Name}}).Add()
+		}, "sandboxed-runtime", []string{"gvisor"}},
+		"a pod that cannot be found": {nil, func(n *Node, p *Pod) {
+			n.NewPod(p.Namespace, Spec{}).Report(Object{"phase": "Running"})
+		}, "pod", []string{"unknown", "install-cni explain"}},
+	}, func(t *testing.T, n *Node, f fault) {
+		_, _, pod := meshNode(n, f.env)
+		silent(t, n)
+		f.cause(n, pod)
+		finding(t, n, f.check, f.words...)
+	})
+}
+
+func TestDoctorMissesZtunnelAndNRI(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(Env{"NRI_ENABLED": "true"})
+	finding(t, n, "ztunnel", "No ztunnel is connected")
+	finding(t, n, "nri", "not connected", "nri.sock")
+}
+
+// No feature can be taken out of the kernel, but iptables can be denied its part of one.
+func TestDoctorTriesTheKernel(t *testing.T) {
+	n := newNode(t)
+	Must(t, os.Mkdir(n.Root+"/extensions", 0o755))
+	n.StartAgent(sidecarOnly, Backends["iptables-nft"], Env{"XTABLES_LIBDIR": "/extensions"})
+	finding(t, n, "kernel", "cannot redirect traffic", "xt_REDIRECT")
+}
+
+func TestDoctorReadsCiliumsSettings(t *testing.T) {
+	n := newNode(t)
+	n.Grant(Rule("", "configmaps", "get"))
+	const path = "/api/v1/namespaces/kube-system/configmaps"
+	n.API(t, "POST", path, Object{"metadata": Object{"name": "cilium-config"}, "data": Env{"cni-exclusive": "false", "enable-bpf-masquerade": "false"}})
+	meshNode(n)
+	silent(t, n)
+	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"cni-exclusive": "true", "enable-bpf-masquerade": "true"}})
+	finding(t, n, "cilium-exclusive", "cni.exclusive=false")
+	finding(t, n, "cilium-masquerade", "bpf.masquerade=false")
+}
+
+func TestDoctorOnAMultusNode(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(sidecarOnly, Env{"CHAINED_CNI_PLUGIN": "false"})
+	sidecarPod(n, Object{"k8s.v1.cni.cncf.io/networks": `[{"name":"istio-cni"}]`})
+	plainPod(n)
+	silent(t, n)
+	pod := sidecarPod(n, Object{"k8s.v1.cni.cncf.io/networks": "macvlan-conf"})
+	finding(t, n, "multus", pod.String(), "install-cni annotate")
+	Must(t, errors.Join(contains(n.Operator("doctor").Stdout, "multus", "Fix:")))
+}

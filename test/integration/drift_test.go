@@ -1,0 +1,73 @@
+package integration
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	. "istio-cni/test/internal/fixture"
+)
+
+func TestDriftHeals(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		agent, z, flushed := meshNode(n, backend)
+		sidecar, edited := sidecarPod(n, nil).Add().Run(), sidecarPod(n, nil).Add().Run()
+		unrouted := ambientPod(n).Add().Run()
+		routed := netState(t, unrouted.NS)
+
+		flush(t, flushed.NS)
+		flush(t, sidecar.NS)
+		flush(t, n.NS)
+		Run(t, n.NS, "", "ipset", "flush")
+		ip(t, unrouted.NS, "rule del pref 32764", "route flush table 100")
+		if flavour := backend["FORCE_IPTABLES_BINARY"]; flavour == "" {
+			Run(t, edited.NS, "", "nft", "insert rule inet istio-cni nat-output accept")
+		} else {
+			Run(t, edited.NS, "", "iptables-"+flavour, "--wait", "-t", "nat", "-I", "ISTIO_OUTPUT", "-j", "RETURN")
+		}
+
+		Eventually(t, afterSweep, func() error {
+			return errors.Join(enrolled(flushed, z)(), sidecar.Is(Sidecar), edited.Is(Sidecar), Expect(netState(t, unrouted.NS) == routed, "no routes"))
+		})
+		for cause, pod := range map[string]*Pod{"missing": sidecar, "changed": edited, "routes": unrouted} {
+			Eventually(t, soon, hasEvent(pod, "Healed", cause))
+			Must(t, Expect(agent.Metric(`istio_cni_repairs_total{cause="`+cause+`"}`) > 0, "%s was not counted", cause))
+		}
+		Must(t, Expect(agent.Metric(`istio_cni_repairs_total{cause="host"}`) > 0, "the host's repair was not counted"))
+
+		flush(t, sidecar.NS)
+		Eventually(t, afterSweep, is(sidecar, Sidecar))
+		Must(t, Expect(len(sidecar.Events()) == 1, "events are not rate-limited: %q", sidecar.Events()))
+	})
+}
+
+func TestANATRuleAheadOfTheProbeRule(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		_, _, pod := meshNode(n, backend)
+		if flavour := backend["FORCE_IPTABLES_BINARY"]; flavour == "" {
+			Run(t, n.NS, "table ip other { chain post { type nat hook postrouting priority -150; tcp dport 80 masquerade; }; }", "nft", "-f", "-")
+		} else {
+			Run(t, n.NS, "", "iptables-"+flavour, "--wait", "-t", "nat", "-I", "POSTROUTING", "-p", "tcp", "--dport", "80", "-j", "MASQUERADE")
+		}
+		Eventually(t, afterSweep, is(pod, Ambient))
+		Must(t, contains(strings.ToLower(netState(t, n.NS)), "masquerade"))
+	})
+}
+
+func TestAHealthyNodeCostsNoWritesAndNoPrograms(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		agent, _, pod := meshNode(n, backend)
+		sidecar := sidecarPod(n, nil).Add().Run()
+		// The first sweep may read back what was written.
+		time.Sleep(9 * time.Second)
+		observe := func() string {
+			// The children's page faults show a program, however brief.
+			stat := strings.Fields(Read(agent.Proc("stat")))
+			return stat[10] + n.Log() + Run(t, pod.NS, "", "nft", "-a", "list", "ruleset") + Run(t, sidecar.NS, "", "nft", "-a", "list", "ruleset")
+		}
+		before, requests := observe(), n.Requests()
+		time.Sleep(9 * time.Second)
+		Must(t, Expect(observe() == before && n.Requests() == requests, "a sweep did some work. Before:\n%s\nafter:\n%s", before, observe()))
+	})
+}

@@ -1,0 +1,89 @@
+package integration
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"testing"
+
+	. "istio-cni/test/internal/fixture"
+)
+
+func TestSandboxesAreFoundForEveryCgroupShape(t *testing.T) {
+	n := newNode(t)
+	var pods []*Pod
+	for _, shape := range []string{
+		"0::/kubepods/podUID/CID",
+		"12:pids:/kubepods/burstable/podUID/CID\n11:cpu,cpuacct:/kubepods/burstable/podUID/CID\n0::/",
+		"0::/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podU_ID.slice/cri-containerd-CID.scope",
+		"0::/kubepods.slice/kubepods-podU_ID.slice/crio-CID.scope",
+		"1:name=systemd:/kubepods.slice/kubepods-podU_ID.slice/docker-CID.scope",
+		"4:memory:/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:CID",
+		"0::/docker/" + strings.Repeat("d", 64) + "/kubepods/besteffort/podUID/CID",
+		"0::/kubepods/pod11111111-2222-3333-4444-555555555555/" + strings.Repeat("e", 64) + "/kubepods/podUID/CID",
+		"0::/../../podUID/CID",
+		"0::/../crio-CID.scope",
+	} {
+		pod := ambientPod(n)
+		pod.Spawn(pod.NS, strings.NewReplacer("U_ID", strings.ReplaceAll(pod.UID, "-", "_"), "UID", pod.UID, "CID", pod.ContainerID).Replace(shape))
+		pods = append(pods, pod.Report(Object{"phase": "Running", "containerStatuses": []Object{{"name": "app", "containerID": "cri-o://" + pod.ContainerID}}}))
+	}
+	n.StartAgent()
+	z := n.StartZtunnel()
+	for _, pod := range pods {
+		Eventually(t, soon, enrolled(pod, z))
+	}
+}
+
+func TestNestedAndBorrowedNamespacesGetNoIdentity(t *testing.T) {
+	n := newNode(t)
+	pod, neighbour := ambientPod(n), plainPod(n).Run()
+	// The neighbour has given itself the pod's address, and the pod's older processes are elsewhere.
+	ip(t, neighbour.NS, "addr add "+pod.IPs[0].String()+" dev eth0")
+	nested := NewNS(t)
+	pod.Spawn(n.NS, pod.Cgroup())
+	pod.Spawn(nested, pod.Cgroup())
+	pod.Report(Object{"phase": "Running"})
+	untouched := netState(t, nested) + netState(t, neighbour.NS)
+
+	n.StartAgent()
+	z := n.StartZtunnel()
+	Eventually(t, soon, func() error { return contains(n.Operator("explain", pod.String()).Stdout, "unknown", "still looking") })
+	Must(t, Expect(len(z.Workloads()) == 0, "ztunnel was given %v", z.Workloads()))
+
+	// A younger namespace inside the pod has the address too.
+	pod.Spawn(pod.NS, pod.Cgroup())
+	inner := NewNS(t)
+	ip(t, inner, "link add eth0 up type veth", "addr add "+pod.IPs[0].String()+" dev eth0")
+	pod.Spawn(inner, pod.Cgroup())
+	Eventually(t, afterSweep, enrolled(pod, z))
+	Must(t, Expect(netState(t, nested)+netState(t, neighbour.NS) == untouched, "rules went into a namespace that is not the pod's"))
+}
+
+func TestRebootCatchesSandboxesThatMissedThePlugin(t *testing.T) {
+	n := newNode(t)
+	agent, z, pod := meshNode(n)
+	agent.Kill()
+	pod.DestroySandbox()
+	Must(t, errors.Join(z.Stop(), os.RemoveAll(n.RunDir+"/sandboxes")))
+	flush(t, n.NS)
+
+	agent = n.StartAgent()
+	z = n.StartZtunnel()
+	// The annotation is as it was, and the new sandbox brings no ADD and no change to the pod.
+	pod.NewSandbox().Spawn(pod.NS, pod.Cgroup())
+	Eventually(t, afterSweep, enrolled(pod, z))
+	Eventually(t, soon, hasEvent(pod, "Repaired", "bypassed the mesh"))
+	Must(t, Expect(agent.Metric(`istio_cni_repairs_total{cause="missed"}`) == 1, "the repair was not counted"))
+}
+
+func TestDamagedRecordsAreNotTrusted(t *testing.T) {
+	n := newNode(t)
+	agent, z, pod := meshNode(n)
+	agent.Kill()
+	Write(t, n.RunDir+"/sandboxes/"+pod.UID+".json", `{"version":1,"bo`)
+	Must(t, z.Stop())
+	n.StartAgent()
+	Eventually(t, soon, enrolled(pod, n.StartZtunnel()))
+	Must(t, contains(n.Log(), "ignoring a sandbox record"))
+}

@@ -1,0 +1,246 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	. "istio-cni/test/internal/fixture"
+)
+
+func installed(n *Node, a *Agent) func() error {
+	return func() error { return errors.Join(n.Installed(), a.Ready()) }
+}
+
+func uninstall(n *Node, a *Agent) {
+	n.API(n.T, "DELETE", n.DaemonSet(), nil)
+	a.Stop()
+}
+
+func unchanged(path, text string) error {
+	return Expect(Read(path) == text, "%s holds %q, want %q", path, Read(path), text)
+}
+
+// files returns the text of all that is in the config directory.
+func files(n *Node) (all string) {
+	Must(n.T, filepath.Walk(n.ConfDir, func(path string, info os.FileInfo, err error) error {
+		if err == nil {
+			all += fmt.Sprintln(path, info.Mode(), Read(path))
+		}
+		return err
+	}))
+	return all
+}
+
+func runtimeVersion(n *Node, version string) {
+	n.API(n.T, "PATCH", "/api/v1/nodes/"+n.Name+"/status", Object{"status": Object{"nodeInfo": Object{"containerRuntimeVersion": version}}})
+}
+
+func TestUninstallRestoresTheDirectoryExactly(t *testing.T) {
+	type layout struct {
+		file, text string
+		env        Env
+	}
+	const single = "{\r\n\t\"cniVersion\": \"0.4.0\", \"name\": \"pods\", \"type\": \"bridge\"\r\n}"
+	subtests(t, map[string]layout{
+		"conflist":     {"05-a.conflist", strings.ReplaceAll(Primary, "\n", "\r\n"), nil},
+		"single conf":  {"05-a.conf", single, nil},
+		"json":         {"05-a.json", single, nil},
+		"owned copy":   {"05-a.conflist", Primary, Env{"ISTIO_OWNED_CNI_CONFIG": "true"}},
+		"owned single": {"05-a.conf", single, Env{"ISTIO_OWNED_CNI_CONFIG": "true", "ISTIO_OWNED_CNI_CONF_FILENAME": "01-x.conflist"}},
+		"drop-in":      {"05-a.conflist", Primary, Env{"CNI_DROP_IN": "true"}},
+		"pinned":       {"05-a.conflist", Primary, Env{"CNI_CONF_NAME": "05-a.conflist"}},
+	}, func(t *testing.T, n *Node, l layout) {
+		runtimeVersion(n, "containerd://2.1.0")
+		Write(t, n.ConfDir+"/"+l.file, l.text)
+		Must(t, os.Chmod(n.ConfDir+"/"+l.file, 0o640))
+		before := files(n)
+		agent := n.StartAgent(l.env)
+		config, pod := n.Config(), sidecarPod(n, nil)
+		Must(t, errors.Join(Expect(config["name"] == "pods" && len(n.Chain()) == 2, "the chain is %v", n.Chain()), unchanged(n.Conflist, Primary)))
+		Must(t, pod.Add().Is(Sidecar))
+
+		uninstall(n, agent)
+		Must(t, errors.Join(Expect(files(n) == before, "the directory holds\n%s", files(n)), unchanged(n.RunDir+"/istio-cni-kubeconfig", "")))
+		pod.Must(Call{Verb: "DEL", Config: config})
+	})
+}
+
+func TestInstallerAgainstItsPrimary(t *testing.T) {
+	n := newNode(t)
+	half := Primary[:len(Primary)/2]
+	Write(t, n.Conflist, half)
+	agent := n.LaunchAgent()
+	unready(t, agent, "10-pods.conflist is not a usable network config")
+	Must(t, unchanged(n.Conflist, half))
+	file, err := os.OpenFile(n.Conflist, os.O_WRONLY|os.O_APPEND, 0)
+	Must(t, err)
+	_, err = file.WriteString(Primary[len(half):])
+	Must(t, errors.Join(err, file.Close()))
+	Eventually(t, soon, installed(n, agent))
+
+	t.Log("overwritten in place, and with stale and repeated entries")
+	for _, text := range []string{Primary, strings.Replace(Primary, "[", `[{"type":"istio-cni"},{"type":"portmap"},{"type":"istio-cni","old":1},`, 1)} {
+		Write(t, n.Conflist, text)
+		Eventually(t, soon, installed(n, agent))
+	}
+	Must(t, Expect(len(n.Chain()) == 3, "the chain is %v", n.Chain()))
+
+	t.Log("a new first file")
+	Write(t, n.ConfDir+"/05-cilium.conflist", strings.Replace(Primary, "pods", "cilium", 1))
+	Eventually(t, soon, func() error {
+		return errors.Join(installed(n, agent)(), Expect(!strings.Contains(Read(n.Conflist), "istio-cni"), "the old file keeps our entry"))
+	})
+
+	t.Log("a deleted binary and a new token")
+	Must(t, os.Remove(n.BinDir+"/istio-cni"))
+	token := n.RotateToken()
+	Eventually(t, soon, func() error {
+		return errors.Join(unix.Access(n.BinDir+"/istio-cni", unix.X_OK), Expect(strings.Contains(Read(n.RunDir+"/istio-cni-kubeconfig"), token), "the token is old"))
+	})
+	Must(t, Expect(!strings.Contains(n.Log(), token[len(token)-20:]), "the token is in the log"))
+}
+
+func TestInstallerSlowsDownInAFight(t *testing.T) {
+	n := newNode(t)
+	agent := n.StartAgent()
+	undone := 0
+	undo := func() {
+		if Read(n.Conflist) != Primary {
+			Write(t, n.Conflist, Primary)
+			undone++
+		}
+	}
+	Eventually(t, afterSweep, func() error {
+		undo()
+		return contains(fmt.Sprint(agent.Ready()), "keeps undoing", "cni.exclusive=false")
+	})
+	undone = 0
+	for range 300 {
+		undo()
+		time.Sleep(10 * time.Millisecond)
+	}
+	Must(t, Expect(undone < 10, "the agent wrote %d times in a fight", undone))
+	Eventually(t, afterSweep, installed(n, agent))
+}
+
+func TestInstallerWaitsOutTheDisk(t *testing.T) {
+	subtests(t, map[string]string{"full": "no space left", "read-only": "read-only file system"}, func(t *testing.T, n *Node, cause string) {
+		Must(t, unix.Mount("tmpfs", n.ConfDir, "tmpfs", 0, "size=4k"))
+		Write(t, n.Conflist, Primary)
+		if cause != "no space left" {
+			Must(t, unix.Mount("", n.ConfDir, "", unix.MS_REMOUNT|unix.MS_RDONLY, "size=1m"))
+		}
+		agent := n.LaunchAgent()
+		unready(t, agent, cause)
+		Must(t, errors.Join(unchanged(n.Conflist, Primary), Expect(agent.Metric("istio_cni_install_ready") == 0, "the gauge says ready"),
+			Expect(agent.Metric(`istio_cni_installs_total{result="CREATE_CNI_CONFIG_FAILURE"}`) > 0, "the failure was not counted")))
+		finding(t, n, "install", cause)
+		Must(t, unix.Mount("", n.ConfDir, "", unix.MS_REMOUNT, "size=1m"))
+		Eventually(t, soon, installed(n, agent))
+	})
+}
+
+func TestWrongDirectoryNamesThePlatform(t *testing.T) {
+	n := newNode(t)
+	Must(t, os.Remove(n.Conflist))
+	agent := n.LaunchAgent()
+	unready(t, agent, "waiting for the primary CNI", "global.platform")
+	Write(t, n.HostRoot()+"/var/snap/microk8s/current/args/cni-network/10-calico.conflist", Primary)
+	unready(t, agent, "wrong directory", "global.platform=microk8s")
+	finding(t, n, "directories", "global.platform=microk8s")
+}
+
+func TestUpgradeAndUninstallAreToldApart(t *testing.T) {
+	type exit struct {
+		before     func(*Node)
+		uninstalls bool
+	}
+	placement := func(spec Object) func(*Node) {
+		return func(n *Node) {
+			n.API(n.T, "PATCH", n.DaemonSet(), Object{"spec": Object{"template": Object{"spec": spec}}})
+		}
+	}
+	affinity := func(operator string) func(*Node) {
+		return placement(Object{"affinity": Object{"nodeAffinity": Object{"requiredDuringSchedulingIgnoredDuringExecution": Object{
+			"nodeSelectorTerms": []Object{{"matchExpressions": []Object{{"key": "mesh", "operator": operator}}}}}}}})
+	}
+	subtests(t, map[string]exit{
+		"upgrade":            {func(*Node) {}, false},
+		"API server silent":  {(*Node).CutAPI, false},
+		"still has affinity": {affinity("DoesNotExist"), false},
+		"lost affinity":      {affinity("Exists"), true},
+		"other nodes":        {placement(Object{"nodeSelector": Object{"pool": "other"}}), true},
+		"being deleted":      {func(n *Node) { n.API(n.T, "DELETE", n.DaemonSet()+"?propagationPolicy=Foreground", nil) }, true},
+	}, func(t *testing.T, n *Node, e exit) {
+		agent, z, pod := meshNode(n)
+		e.before(n)
+		agent.Stop()
+		Must(t, errors.Join(Expect((Read(n.Conflist) == Primary) == e.uninstalls, "the conflist is %s", Read(n.Conflist)), enrolled(pod, z)()))
+	})
+}
+
+func TestUninstallReleasesPodsWhenAsked(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		agent, z, pod := meshNode(n, backend, Env{"RELEASE_PODS_ON_UNINSTALL": "true"})
+		uninstall(n, agent)
+		host := netState(t, n.NS)
+		Must(t, errors.Join(released(pod, z)(), Expect(!strings.Contains(host, "169.254.7.127"), "the node still has\n%s", host)))
+	})
+}
+
+func TestDropIn(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent().Stop()
+	runtimeVersion(n, "containerd://2.0.5")
+	agent := n.LaunchAgent(Env{"CNI_DROP_IN": "true"})
+	unready(t, agent, "containerd://2.0.5", "ignores drop-in files")
+	runtimeVersion(n, "containerd://2.1.4-k3s1")
+	Eventually(t, soon, func() error { return errors.Join(installed(n, agent)(), unchanged(n.Conflist, Primary)) })
+
+	Write(t, n.Conflist, strings.Replace(Primary, "pods", "renamed", 1))
+	Eventually(t, soon, func() error {
+		return errors.Join(installed(n, agent)(), unchanged(n.ConfDir+"/pods/zz-istio-cni.conf", ""))
+	})
+	agent.Stop()
+	Write(t, n.Conflist, strings.Replace(Primary, "pods", "renamed", 1))
+	Must(t, sidecarPod(n, nil).Add().Is(Sidecar))
+
+	n.StartAgent()
+	Must(t, errors.Join(n.Installed(), contains(Read(n.Conflist), "istio-cni")))
+}
+
+func TestNoCredentialOnTheHost(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent().Stop()
+	agent := n.StartAgent(Env{"WRITE_KUBECONFIG": "false"})
+	Must(t, errors.Join(unchanged(n.RunDir+"/istio-cni-kubeconfig", ""), sidecarPod(n, nil).Add().Is(Sidecar)))
+	agent.Stop()
+	refused(t, plainPod(n).Call(Call{}), 11, "cannot tell")
+}
+
+func TestUntaintWaitsForZtunnelAndSparesOtherTaints(t *testing.T) {
+	n := newNode(t)
+	n.Grant(Rule("", "nodes", "patch"))
+	path := "/api/v1/nodes/" + n.Name
+	n.API(t, "PATCH", path, Object{"spec": Object{"taints": []Object{{"key": "cni.istio.io/not-ready", "effect": "NoSchedule"},
+		{"key": "other", "effect": "NoSchedule"}, {"key": "cni.istio.io/not-ready", "effect": "NoExecute"}}}})
+	taints := func() string {
+		var node struct {
+			Spec struct{ Taints []struct{ Key string } }
+		}
+		Must(t, n.Try("GET", path, nil, &node))
+		return fmt.Sprint(node.Spec.Taints)
+	}
+	n.StartAgent(Env{"UNTAINT_NODE": "true"})
+	time.Sleep(time.Second)
+	Must(t, contains(taints(), "cni.istio.io/not-ready"))
+	n.StartZtunnel()
+	Eventually(t, soon, func() error { return Expect(taints() == "[{other}]", "the taints are %s", taints()) })
+}
