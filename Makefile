@@ -44,7 +44,7 @@ fuzz: ## Fuzz each parser for 20 seconds
 		go test -tags $(TAGS) -run '^$$' -fuzz "^$${line#func }$$" -fuzztime 20s "./$$(dirname $$file)" || exit; done
 
 bench: build ## Time the plugin and the agent; GROWTH=1 adds a very large node (root)
-	@tools/setup node
+	@tools/setup node bench
 	@go run -trimpath ./test/bench $(if $(GROWTH),-growth)
 
 lint: ## Run go vet and golangci-lint

@@ -13,7 +13,7 @@ import (
 )
 
 // Pod is the part of a pod that the agent reads. Pods and namespaces are never changed once they
-// are cached, so copies share their contents.
+// are cached, so copies share their contents. The informers match keys by case, so each field needs its tag.
 type Pod struct {
 	metav1.TypeMeta
 	metav1.ObjectMeta `json:"metadata"`
@@ -32,8 +32,12 @@ type Pod struct {
 type ContainerStatus struct {
 	Name        string `json:"name"`
 	ContainerID string `json:"containerID"`
-	State       struct{ Terminated *Termination }
-	LastState   struct{ Terminated *Termination }
+	State       state  `json:"state"`
+	LastState   state  `json:"lastState"`
+}
+
+type state struct {
+	Terminated *Termination `json:"terminated"`
 }
 
 // Termination says how a container ended.

@@ -232,7 +232,9 @@ func (a *agent) healHost(ctx context.Context, first bool) {
 	if a.probes == nil {
 		// An earlier agent may have had ambient mode on.
 		if first && a.host != nil {
-			if err := a.hostRules().Remove(ctx); err != nil {
+			old := a.hostRules()
+			defer old.Close()
+			if err := old.Remove(ctx); err != nil {
 				a.log.Warn("cannot remove the node's probe rule", "error", err)
 			}
 		}

@@ -16,7 +16,6 @@ import (
 	"istio-cni/internal/kube"
 	"istio-cni/internal/netns"
 	"istio-cni/internal/settings"
-	"istio-cni/pkg/redirect"
 )
 
 // A finder finds sandboxes on the host.
@@ -98,7 +97,7 @@ func (f *finder) startTime(pid string) uint64 {
 
 // byProcess returns the namespace of the oldest process that is in the pod's cgroup and has one of
 // its addresses. Neither is enough alone: processes visit other pods, and a pod can take any address.
-func (f *finder) byProcess(obj *kube.Pod, notBefore time.Time, free func(netns.ID) bool) (*netns.NS, []netip.Addr) {
+func (f *finder) byProcess(obj *kube.Pod, notBefore time.Time, free func(netns.ID) bool) *sandbox {
 	names := []string{obj.Mesh().RuntimeUID()}
 	for _, c := range slices.Concat(obj.Status.InitContainers, obj.Status.Containers) {
 		if _, id, ok := strings.Cut(c.ContainerID, "://"); ok {
@@ -115,18 +114,18 @@ func (f *finder) byProcess(obj *kube.Pod, notBefore time.Time, free func(netns.I
 	slices.SortFunc(candidates, func(a, b process) int { return cmp.Compare(started[a.pid], started[b.pid]) })
 	for _, p := range candidates {
 		// The pid may be another process's by now.
-		ns, addrs := f.open(filepath.Join(f.proc, p.pid, "ns/net"), obj.IPs(), func(id netns.ID) bool {
+		s := f.open(filepath.Join(f.proc, p.pid, "ns/net"), obj.IPs(), func(id netns.ID) bool {
 			return id == p.ns && free(id) && slices.ContainsFunc(f.owners(p.pid), func(o string) bool { return slices.Contains(names, o) })
 		})
-		if ns != nil {
-			return ns, addrs
+		if s != nil {
+			return s
 		}
 	}
-	return nil, nil
+	return nil
 }
 
 // byMount returns a bound namespace that has one of the addresses, and no process of any pod.
-func (f *finder) byMount(ips []netip.Addr, free func(netns.ID) bool) (*netns.NS, []netip.Addr) {
+func (f *finder) byMount(ips []netip.Addr, free func(netns.ID) bool) *sandbox {
 	inUse := map[netns.ID]bool{}
 	for _, processes := range f.scan(time.Now().Add(-sweepInterval)) {
 		for _, p := range processes {
@@ -135,22 +134,33 @@ func (f *finder) byMount(ips []netip.Addr, free func(netns.ID) bool) (*netns.NS,
 	}
 	entries, _ := os.ReadDir(f.mounts)
 	for _, entry := range entries {
-		if ns, addrs := f.open(filepath.Join(f.mounts, entry.Name()), ips, func(id netns.ID) bool { return !inUse[id] && free(id) }); ns != nil {
-			return ns, addrs
+		if s := f.open(filepath.Join(f.mounts, entry.Name()), ips, func(id netns.ID) bool { return !inUse[id] && free(id) }); s != nil {
+			return s
 		}
 	}
-	return nil, nil
+	return nil
 }
 
-func (f *finder) open(path string, ips []netip.Addr, accept func(netns.ID) bool) (*netns.NS, []netip.Addr) {
+func (f *finder) open(path string, ips []netip.Addr, accept func(netns.ID) bool) *sandbox {
+	ns := f.openIf(path, accept)
+	if ns == nil {
+		return nil
+	}
+	s, err := openSandbox(ns)
+	if err == nil && len(common(ips, s.addrs)) > 0 {
+		return s
+	}
+	s.close()
+	return nil
+}
+
+func (f *finder) openIf(path string, accept func(netns.ID) bool) *netns.NS {
 	ns, err := netns.Open(path)
 	if err == nil && !f.forbidden(ns.ID) && accept(ns.ID) {
-		if addrs, _ := redirect.Addresses(ns); len(common(ips, addrs)) > 0 {
-			return ns, addrs
-		}
+		return ns
 	}
 	ns.Close()
-	return nil, nil
+	return nil
 }
 
 // byPath opens a namespace by its path on the host, through whichever of our mounts shows it.
@@ -164,11 +174,9 @@ func (f *finder) byPath(path string, accept func(netns.ID) bool) *netns.NS {
 		candidates = []string{filepath.Join(f.proc, rest)}
 	}
 	for _, candidate := range candidates {
-		ns, err := netns.Open(candidate)
-		if err == nil && !f.forbidden(ns.ID) && accept(ns.ID) {
+		if ns := f.openIf(candidate, accept); ns != nil {
 			return ns
 		}
-		ns.Close()
 	}
 	return nil
 }

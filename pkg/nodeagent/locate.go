@@ -8,7 +8,6 @@ import (
 	"istio-cni/internal/netns"
 	"istio-cni/internal/record"
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/redirect"
 )
 
 // afterDel is how long a released sandbox may take to lose its address. A search would find it again.
@@ -18,7 +17,7 @@ const afterDel = 3 * time.Second
 // search is set, from the host's processes.
 func (a *agent) locate(ctx context.Context, p *pod, search bool) {
 	if s := p.sandbox; s != nil {
-		addrs, err := redirect.Addresses(s.kernel.NS)
+		addrs, err := s.kernel.Addresses()
 		// The primary plugin's DEL takes the addresses away, whether or not ours was heard.
 		if err == nil && len(addrs) == 0 && len(s.IPs) > 0 || a.ownerOf(s.NS).uid != p.uid {
 			a.detach(ctx, p)
@@ -53,19 +52,18 @@ func (a *agent) locate(ctx context.Context, p *pod, search bool) {
 		o := a.ownerOf(id)
 		return o.uid == "" || o.uid == p.uid || o.containerID == "" || a.cache.Pod(o.uid) == nil
 	}
-	ns, addrs := a.finder.byProcess(p.obj, notBefore, free)
-	if ns == nil && p.sandbox == nil && a.mayTrustAddress(p) {
-		ns, addrs = a.finder.byMount(ips, func(id netns.ID) bool { return a.ownerOf(id).uid == "" })
+	s := a.finder.byProcess(p.obj, notBefore, free)
+	if s == nil && p.sandbox == nil && a.mayTrustAddress(p) {
+		s = a.finder.byMount(ips, func(id netns.ID) bool { return a.ownerOf(id).uid == "" })
 	}
-	if ns == nil {
+	if s == nil {
 		return
 	}
-	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, IPs: common(ips, addrs)}}
-	if recorded != nil && recorded.NS == ns.ID {
+	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, IPs: common(ips, s.addrs)}}
+	if recorded != nil && recorded.NS == s.kernel.NS.ID {
 		r = *recorded
 	}
-	s := a.attach(ctx, p, r, ns)
-	s.addrs = addrs
+	a.attach(ctx, p, r, s)
 	// Istio, or an agent whose records are lost, may have enrolled it.
 	if found, err := s.kernel.HasAmbientRouting(); err == nil && found {
 		s.dirty = true
@@ -86,10 +84,10 @@ func (a *agent) reopen(ctx context.Context, p *pod) *record.Record {
 	if ns == nil {
 		return r
 	}
-	if addrs, err := redirect.Addresses(ns); err == nil && (len(r.IPs) == 0 || len(common(r.IPs, addrs)) > 0) {
-		a.attach(ctx, p, *r, ns).addrs = addrs
+	if s, err := openSandbox(ns); err == nil && (len(r.IPs) == 0 || len(common(r.IPs, s.addrs)) > 0) {
+		a.attach(ctx, p, *r, s)
 	} else {
-		ns.Close()
+		s.close()
 	}
 	return r
 }

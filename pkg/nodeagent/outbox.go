@@ -38,7 +38,8 @@ func (o *outbox) put(key string, w write) {
 		return
 	}
 	o.pending[key] = &w
-	o.queue.Add(key)
+	// The pause lets the plugin have its reply and exit first.
+	o.queue.AddAfter(key, 10*time.Millisecond)
 }
 
 func (o *outbox) run(ctx context.Context, workers int) {

@@ -52,13 +52,30 @@ type pod struct {
 // A sandbox is a pod's network namespace, which the agent holds open.
 type sandbox struct {
 	record.Record
-	kernel redirect.Pod
+	kernel *redirect.Pod
 	// addrs are the namespace's addresses at the last look.
 	addrs []netip.Addr
 	// applied is the capture that this process last put in place or found there.
 	applied redirect.Capture
 	// dirty says that it may hold rules, which must go if the pod is outside the mesh.
 	dirty bool
+}
+
+// openSandbox takes ownership of ns, even when it fails.
+func openSandbox(ns *netns.NS) (s *sandbox, err error) {
+	s = &sandbox{kernel: &redirect.Pod{NS: ns}}
+	if s.addrs, err = s.kernel.Addresses(); err != nil {
+		s.close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *sandbox) close() {
+	if s != nil {
+		s.kernel.Close()
+		s.kernel.NS.Close()
+	}
 }
 
 // fromRuntime tells a sandbox that the runtime named from one that a search found.
@@ -108,27 +125,26 @@ func (a *agent) ownerOf(id netns.ID) owner {
 	return a.sandboxes[id]
 }
 
-// attach makes ns the pod's sandbox, and takes ownership of it. A pod that had the namespace loses
+// attach makes s the pod's sandbox, and takes ownership of it. A pod that had the namespace loses
 // it at its next reconcile.
-func (a *agent) attach(ctx context.Context, p *pod, r record.Record, ns *netns.NS) *sandbox {
-	r.NS = ns.ID
-	s := &sandbox{Record: r, kernel: redirect.Pod{NS: ns, Backend: a.backend}, dirty: r.Ambient}
-	if old := p.sandbox; old != nil && old.NS == ns.ID {
+func (a *agent) attach(ctx context.Context, p *pod, r record.Record, s *sandbox) {
+	r.NS = s.kernel.NS.ID
+	s.Record, s.kernel.Backend, s.dirty = r, a.backend, r.Ambient
+	if old := p.sandbox; old != nil && old.NS == s.NS {
 		// ztunnel has the old descriptor already.
-		ns.Close()
+		s.close()
 		s.kernel, s.dirty = old.kernel, old.dirty || old.Sidecar != nil
 	} else if old != nil {
 		a.detach(ctx, p)
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if other := a.sandboxes[ns.ID].uid; other != "" && other != p.uid {
+	if other := a.sandboxes[s.NS].uid; other != "" && other != p.uid {
 		s.dirty = true
 		a.queue.Add(other)
 	}
-	a.sandboxes[ns.ID] = owner{p.uid, r.ContainerID, r.Network}
+	a.sandboxes[s.NS] = owner{p.uid, r.ContainerID, r.Network}
 	p.sandbox, p.released = s, time.Time{}
-	return s
 }
 
 // detach lets go of all that keeps the pod's sandbox alive. Its rules stay: if anything still runs
@@ -142,7 +158,7 @@ func (a *agent) detach(ctx context.Context, p *pod) {
 			delete(a.sandboxes, s.NS)
 		}
 		a.mu.Unlock()
-		s.kernel.NS.Close()
+		s.close()
 		p.sandbox, p.released = nil, time.Now()
 	}
 }

@@ -17,7 +17,6 @@ import (
 	"istio-cni/internal/record"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
 const (
@@ -164,17 +163,16 @@ func (a *agent) admit(ctx context.Context, p *pod, sb agentapi.Sandbox, ns *netn
 		a.report(p, plan, outcome{agentapi.Waiting, err}, cause)
 		return refuse(types.ErrInvalidNetworkConfig, "%s", oneLine(err))
 	}
-	addrs, err := redirect.Addresses(ns)
+	s, err := openSandbox(ns)
 	if err != nil {
-		ns.Close()
 		// An agent without SYS_ADMIN cannot enter pods, and the plugin can.
 		return agentapi.Reply{Code: types.ErrInternal, Error: err.Error(), Declined: errors.Is(err, os.ErrPermission)}
 	}
 	// A Multus delegate and the NRI gate are given no addresses.
-	if sb.IPs = common(sb.IPs, addrs); len(sb.IPs) == 0 {
-		sb.IPs = addrs
+	if sb.IPs = common(sb.IPs, s.addrs); len(sb.IPs) == 0 {
+		sb.IPs = s.addrs
 	}
-	a.attach(ctx, p, record.Record{Sandbox: sb, Sidecar: plan.Capture.Sidecar, Ambient: plan.Mode == mesh.Ambient}, ns).addrs = addrs
+	a.attach(ctx, p, record.Record{Sandbox: sb, Sidecar: plan.Capture.Sidecar, Ambient: plan.Mode == mesh.Ambient}, s)
 	a.save(p)
 	return replyTo(p, a.converge(ctx, p, cause))
 }

@@ -70,6 +70,7 @@ func (c *call) program(op agentapi.Op, ns *netns.NS, capture redirect.Capture) e
 	// Each step in the kernel has a deadline of its own.
 	ctx := context.Background()
 	pod := redirect.Pod{NS: ns}
+	defer pod.Close()
 	if pod.Backend, _ = c.Choose(ctx, host); pod.Backend != redirect.Nftables {
 		hideNameServices()
 	}

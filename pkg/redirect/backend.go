@@ -77,7 +77,9 @@ func (b Backend) Try(ctx context.Context, c Capture) error {
 		return err
 	}
 	defer ns.Close()
-	_, err = (&Pod{NS: ns, Backend: b}).Apply(ctx, c)
+	pod := Pod{NS: ns, Backend: b}
+	defer pod.Close()
+	_, err = pod.Apply(ctx, c)
 	return err
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -37,8 +38,7 @@ type Host struct {
 	// behind says that a write failed, so the kernel may lack what Set was told.
 	behind bool
 	proof  *hostProof
-	// nft stays open between updates, because closing it after a deletion would block for milliseconds.
-	nft *nftConn
+	kernel kernel
 }
 
 type hostProof struct {
@@ -96,10 +96,10 @@ func (h *Host) Apply(ctx context.Context) (Drift, error) {
 }
 
 func (h *Host) apply(ctx context.Context) (drift Drift, err error) {
-	err = inside(h.NS, func(k *kernel) error {
-		n, err := k.network()
+	err = h.kernel.do(h.NS, func() error {
+		n, err := h.kernel.network()
 		if err == nil {
-			drift, err = h.converge(ctx, k, familiesWith(h.IPv6 && n.ipv6), h.members())
+			drift, err = h.converge(ctx, familiesWith(h.IPv6 && n.ipv6), h.members())
 		}
 		return err
 	})
@@ -114,13 +114,14 @@ func (h *Host) Remove(ctx context.Context) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.live = false
-	return inside(h.NS, func(k *kernel) error {
-		_, err := h.converge(ctx, k, nil, nil)
+	return h.kernel.do(h.NS, func() error {
+		_, err := h.converge(ctx, nil, nil)
 		return err
 	})
 }
 
-func (h *Host) converge(ctx context.Context, k *kernel, families []family, members []netip.Addr) (drift Drift, err error) {
+func (h *Host) converge(ctx context.Context, families []family, members []netip.Addr) (drift Drift, err error) {
+	k := &h.kernel
 	k.lockFile = h.LockFile
 	usesIpsets := h.Backend != Nftables && len(families) > 0
 	if usesIpsets {
@@ -160,54 +161,44 @@ func (h *Host) update(add, remove []netip.Addr) error {
 	if len(add)+len(remove) == 0 {
 		return nil
 	}
-	err := h.NS.Do(func() (err error) {
+	return h.kernel.do(h.NS, func() (err error) {
 		if h.Backend == Nftables {
-			return h.updateSets(add, remove)
+			err = h.updateSets(add, remove)
 		}
 		for _, addr := range slices.Concat(add, remove) {
-			if addr.Is4() || h.IPv6 {
+			if h.Backend != Nftables && (addr.Is4() || h.IPv6) {
 				err = errors.Join(err, editIpset(addr, slices.Contains(add, addr)))
 			}
 		}
-		return err
-	})
-	if err != nil || !h.BranchENI {
-		return err
-	}
-	return inside(h.NS, func(k *kernel) error {
-		_, err := h.syncBranchRoutes(k, h.members())
+		if err == nil && h.BranchENI {
+			_, err = h.syncBranchRoutes(&h.kernel, h.members())
+		}
 		return err
 	})
 }
 
+// updateSets uses the socket that the last apply opened.
 func (h *Host) updateSets(add, remove []netip.Addr) (err error) {
-	if h.nft == nil {
-		if h.nft, err = dialNftables(); err != nil {
-			return err
-		}
+	nft, t := h.kernel.nft, &nftTable{Table: nftTableOf(true)}
+	if nft == nil {
+		return net.ErrClosed
 	}
-	t := &nftTable{Table: nftTableOf(true)}
 	for _, f := range familiesWith(h.IPv6) {
 		if set := t.addSet(memberSet(f, add)); len(set.elements) > 0 {
-			err = errors.Join(err, h.nft.SetAddElements(&set.Set, set.elements))
+			err = errors.Join(err, nft.SetAddElements(&set.Set, set.elements))
 		}
 		if set := t.addSet(memberSet(f, remove)); len(set.elements) > 0 {
-			err = errors.Join(err, h.nft.SetDeleteElements(&set.Set, set.elements))
+			err = errors.Join(err, nft.SetDeleteElements(&set.Set, set.elements))
 		}
 	}
-	if err = errors.Join(err, h.nft.commit()); err != nil {
-		h.nft.close()
-		h.nft = nil
-	}
-	return err
+	return errors.Join(err, nft.commit())
 }
 
-// Close closes the Host's socket. The rules stay.
+// Close closes the Host's sockets. The rules stay.
 func (h *Host) Close() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.nft.close()
-	h.nft = nil
+	h.kernel.close()
 }
 
 func editIpset(addr netip.Addr, add bool) error {

@@ -2,6 +2,7 @@ package redirect
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,7 +47,7 @@ func (k *kernel) start(ctx context.Context, x xtables, suffix, input string, arg
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, path, args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = strings.NewReader(input), &stdout, &stderr, time.Second
-	cmd.Env = append(cmd.Environ(), "XTABLES_LOCKFILE="+k.lockFile)
+	cmd.Env = append(cmd.Environ(), "XTABLES_LOCKFILE="+cmp.Or(k.lockFile, "/proc/self/ns/net"))
 	err = cmd.Start()
 	return func() (string, error) {
 		defer cancel()

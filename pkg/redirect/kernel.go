@@ -31,7 +31,8 @@ const (
 	Routes Drift = "routes"
 )
 
-// A kernel reads and writes one namespace. It lives on a thread inside it, for one operation.
+// A kernel reads and writes one namespace. Its sockets stay open between operations, since opening
+// them costs more than a check does, and closing one after a deletion blocks for milliseconds.
 type kernel struct {
 	route *netlink.Handle
 	// nft is nil until readStamp, and after it on a kernel without nf_tables.
@@ -39,24 +40,43 @@ type kernel struct {
 	// legacyIstio says which families' legacy tables held Istio's chains at the last readStamp.
 	legacyIstio []family
 	legacyInUse bool
-	lockFile    string
+	// lockFile is what legacy iptables locks. If it is empty, that is the namespace itself, so pods go in parallel.
+	lockFile string
 }
 
-func inside(ns *netns.NS, f func(*kernel) error) error {
-	return ns.Do(func() error {
-		route, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+// do runs f on a thread inside ns, which must be the same each time.
+func (k *kernel) do(ns *netns.NS, f func() error) error {
+	err := ns.Do(func() (err error) {
+		if k.route == nil {
+			if k.route, err = netlink.NewHandle(unix.NETLINK_ROUTE); err == nil {
+				err = k.route.SetSocketTimeout(netlinkTimeout)
+			}
+		}
 		if err != nil {
 			return fmt.Errorf("connecting to rtnetlink: %w", err)
 		}
-		defer route.Close()
-		if err := route.SetSocketTimeout(netlinkTimeout); err != nil {
-			return err
-		}
-		// Legacy iptables locks a file. Locking the namespace itself lets pods go in parallel.
-		k := &kernel{route: route, lockFile: "/proc/self/ns/net"}
-		defer func() { k.nft.close() }()
-		return f(k)
+		return f()
 	})
+	if err != nil {
+		// The sockets may hold stale answers.
+		k.close()
+	}
+	return err
+}
+
+func (k *kernel) close() {
+	if k.route != nil {
+		k.route.Close()
+	}
+	k.nft.close()
+	k.route, k.nft = nil, nil
+}
+
+// inside is for a single operation.
+func inside(ns *netns.NS, f func(*kernel) error) error {
+	var k kernel
+	defer k.close()
+	return k.do(ns, func() error { return f(&k) })
 }
 
 // A stamp changes whenever a namespace's packet rules do. It is far cheaper to read than they are.

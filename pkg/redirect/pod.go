@@ -3,19 +3,53 @@ package redirect
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"reflect"
 
 	"istio-cni/internal/netns"
 )
 
 // Pod programs one pod's namespace, which the caller keeps open and has checked not to be the
-// host's. It is not safe for concurrent use.
+// host's. It is not safe for concurrent use, and must be closed.
 type Pod struct {
 	NS      *netns.NS
 	Backend Backend
 
+	kernel kernel
+	watch  *watch
+	// network, and that the routing is right if routed is set, hold until the watch fires.
+	network network
+	routed  bool
 	// proof is the last state in which the packet rules were known to be right.
 	proof *proof
+}
+
+// Close closes the Pod's sockets, which keep the namespace alive. The rules stay.
+func (p *Pod) Close() {
+	p.kernel.close()
+	p.watch.close()
+	p.watch = nil
+}
+
+// Addresses returns the namespace's routable addresses, but for those on lo.
+func (p *Pod) Addresses() ([]netip.Addr, error) {
+	if !p.watch.fired() {
+		return p.network.addrs, nil
+	}
+	p.routed = false
+	err := p.kernel.do(p.NS, func() (err error) {
+		if p.watch == nil {
+			p.watch, err = openWatch()
+		}
+		if err == nil {
+			p.network, err = p.kernel.network()
+		}
+		return err
+	})
+	if err != nil {
+		p.Close()
+	}
+	return p.network.addrs, err
 }
 
 type proof struct {
@@ -43,8 +77,8 @@ func (p *Pod) Remove(ctx context.Context) error {
 // HasAmbientRouting reports whether we or Istio have set the pod up for ambient mode. The routing
 // is the same in every back end, goes in before the rules and comes out after them.
 func (p *Pod) HasAmbientRouting() (found bool, err error) {
-	err = inside(p.NS, func(k *kernel) error {
-		rules, err := k.policyRules()
+	err = p.kernel.do(p.NS, func() error {
+		rules, err := p.kernel.policyRules()
 		found = ambientPolicy.in(rules, ipv4)
 		return err
 	})
@@ -52,8 +86,11 @@ func (p *Pod) HasAmbientRouting() (found bool, err error) {
 }
 
 func (p *Pod) converge(ctx context.Context, c Capture, write bool) (drift Drift, err error) {
-	err = inside(p.NS, func(k *kernel) error {
-		drift, err = p.convergeIn(ctx, k, c, write)
+	if _, err := p.Addresses(); err != nil {
+		return "", err
+	}
+	err = p.kernel.do(p.NS, func() error {
+		drift, err = p.convergeIn(ctx, c, write)
 		return err
 	})
 	if err != nil && c.Sidecar != nil && p.Backend != Nftables && p.NS.InOtherUserNamespace() {
@@ -62,9 +99,9 @@ func (p *Pod) converge(ctx context.Context, c Capture, write bool) (drift Drift,
 	return drift, err
 }
 
-func (p *Pod) convergeIn(ctx context.Context, k *kernel, c Capture, write bool) (Drift, error) {
-	n, err := k.network()
-	if err == nil && write && !n.loIPv6 && c != (Capture{}) {
+func (p *Pod) convergeIn(ctx context.Context, c Capture, write bool) (drift Drift, err error) {
+	k, n := &p.kernel, p.network
+	if write && !p.routed && !n.loIPv6 && c != (Capture{}) {
 		var raised bool
 		if raised, err = k.raiseLoopback(); raised && err == nil {
 			n, err = k.network()
@@ -79,13 +116,14 @@ func (p *Pod) convergeIn(ctx context.Context, k *kernel, c Capture, write bool) 
 		return "", err
 	}
 
-	var drift Drift
 	var steps []func() error
 	var rs *ruleset
 	if old := p.proof; old != nil && old.stamp == now.stamp && old.ipv6 == now.ipv6 && reflect.DeepEqual(old.capture, c) {
-		now = old
+		if now = old; p.routed {
+			return InPlace, nil
+		}
 	} else {
-		p.proof, rs = nil, c.rules(n)
+		p.proof, p.routed, rs = nil, false, c.rules(n)
 		now.policy, now.alias = rs.policy, rs.alias
 		if drift, steps, err = k.diff(ctx, p.Backend, rs); err != nil {
 			return "", err
@@ -95,7 +133,7 @@ func (p *Pod) convergeIn(ctx context.Context, k *kernel, c Capture, write bool) 
 		p.proof = now
 	}
 	routing, err := k.missingRouting(now.policy, now.alias, now.ipv6, n)
-	if drift == InPlace && len(routing) > 0 {
+	if p.routed = err == nil && len(routing) == 0; drift == InPlace && len(routing) > 0 {
 		drift = Routes
 	}
 	if err != nil || !write {

@@ -9,8 +9,6 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"istio-cni/internal/netns"
 )
 
 const loIndex = 1
@@ -28,16 +26,6 @@ type network struct {
 // networkOf describes a usual pod with these addresses.
 func networkOf(addrs []netip.Addr) network {
 	return network{addrs: addrs, ipv6: slices.ContainsFunc(addrs, netip.Addr.Is6)}
-}
-
-// Addresses returns the routable addresses in a namespace, but for those on lo.
-func Addresses(ns *netns.NS) (addrs []netip.Addr, err error) {
-	err = inside(ns, func(k *kernel) error {
-		n, err := k.network()
-		addrs = n.addrs
-		return err
-	})
-	return addrs, err
 }
 
 func (k *kernel) network() (n network, err error) {

@@ -72,7 +72,7 @@ func (c captureCase) check(t *testing.T, n *Node, want map[string]string) {
 var everything = Spec{Sidecar: true, Families: dualStack,
 	Env: Env{"ISTIO_META_DNS_CAPTURE": "true", "ISTIO_DUAL_STACK": "true", "INVALID_DROP": "true"},
 	Annotations: Object{"sidecar.istio.io/interceptionMode": "TPROXY", traffic + "excludeOutboundPorts": "3306,8000-8100",
-		traffic + "excludeOutboundIPRanges": "192.0.2.0/24,203.0.113.0/25,255.0.0.0/8,2001:db8::/64", traffic + "excludeInterfaces": "net1,net2",
+		traffic + "excludeOutboundIPRanges": "192.0.2.0/24,203.0.113.0/25,255.0.0.0/8,2001:db8::/64,ff00::/8", traffic + "excludeInterfaces": "net1,net2",
 		"istio.io/reroute-virtual-interfaces": "virbr0"}}
 
 // The real programs compile what explain prints, and must get what the agent wrote.

@@ -62,7 +62,7 @@ func TestDoctorFindsEachFault(t *testing.T) {
 			Write(n.T, n.ConfDir+"/20-old.conflist.cilium_bak", Primary)
 		}, "cilium-exclusive", []string{"cni.exclusive=false"}},
 		"a policy drops probes": {nil, func(n *Node, p *Pod) {
-			Run(n.T, p.NS, "table ip policy { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }", "nft", "-f", "-")
+			Run(n.T, p.NS, "table ip deny { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }", "nft", "-f", "-")
 		}, "probe", []string{"does not get through", "cilium.probePolicy"}},
 		"a sandboxed runtime": {nil, func(n *Node, p *Pod) {
 			n.API(n.T, "POST", "/apis/node.k8s.io/v1/runtimeclasses", Object{"metadata": Object{"name": "gvisor-" + n.Name}, "handler": "runsc"})

@@ -51,7 +51,7 @@ func TestANATRuleAheadOfTheProbeRule(t *testing.T) {
 			Run(t, n.NS, "", "iptables-"+flavour, "--wait", "-t", "nat", "-I", "POSTROUTING", "-p", "tcp", "--dport", "80", "-j", "MASQUERADE")
 		}
 		Eventually(t, afterSweep, is(pod, Ambient))
-		Must(t, contains(strings.ToLower(netState(t, n.NS)), "masquerade"))
+		Must(t, contains(netState(t, n.NS), "dport 80"))
 	})
 }
 
@@ -64,7 +64,7 @@ func TestAHealthyNodeCostsNoWritesAndNoPrograms(t *testing.T) {
 		observe := func() string {
 			// The children's page faults show a program, however brief.
 			stat := strings.Fields(Read(agent.Proc("stat")))
-			return stat[10] + n.Log() + Run(t, pod.NS, "", "nft", "-a", "list", "ruleset") + Run(t, sidecar.NS, "", "nft", "-a", "list", "ruleset")
+			return stat[10] + n.Log() + Run(t, pod.NS, "", "nft", "-a", "-s", "list", "ruleset") + Run(t, sidecar.NS, "", "nft", "-a", "-s", "list", "ruleset")
 		}
 		before, requests := observe(), n.Requests()
 		time.Sleep(9 * time.Second)

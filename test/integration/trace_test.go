@@ -72,7 +72,9 @@ func TestExplainAgreesWithRealPackets(t *testing.T) {
 			Must(t, err)
 			pod := n.NewPod("default", spec)
 			removeNet1 := pod.AddNet1()
-			_, err = (&redirect.Pod{NS: pod.NS, Backend: backend}).Apply(context.Background(), plan.Capture)
+			kernel := redirect.Pod{NS: pod.NS, Backend: backend}
+			_, err = kernel.Apply(context.Background(), plan.Capture)
+			kernel.Close()
 			Must(t, err)
 			for _, family := range dualStack {
 				probe := pod.Probe(family, map[bool]Owner{true: Envoy, false: Ztunnel}[spec.Sidecar])
