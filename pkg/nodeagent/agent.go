@@ -82,6 +82,10 @@ func Run(ctx context.Context, set *settings.Settings) error {
 	}
 	log.Info("starting", "version", version.Version, "node", set.Node, "ambient", set.Mesh.Ambient, "backend", a.backend, "why", a.backendWhy)
 
+	if a.probes != nil {
+		defer a.probes.Close()
+	}
+
 	// The plugin and ztunnel are served past ctx, until the uninstall is over.
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	var lasting, untilSignal sync.WaitGroup
@@ -191,6 +195,7 @@ func (a *agent) start(life context.Context, running *sync.WaitGroup) error {
 	for range workers {
 		running.Go(func() {
 			for uid, stop := a.queue.Get(); !stop && life.Err() == nil; uid, stop = a.queue.Get() {
+				a.ztunnel.Yield(life)
 				a.reconcile(life, uid)
 				a.queue.Done(uid)
 			}

@@ -154,7 +154,9 @@ func (s *Server) talk(c *conn) error {
 }
 
 func (s *Server) snapshot(c *conn) error {
-	s.update(func() { s.conns, c.queue = append(s.conns, c), slices.Collect(maps.Keys(s.want)) })
+	s.update(func() {
+		s.conns, c.queue, s.lastHello = append(s.conns, c), slices.Collect(maps.Keys(s.want)), time.Now()
+	})
 	// The queue takes in what changes meanwhile, so a sandbox that is replaced is still named.
 	for uid, ok := s.next(c); ok; uid, ok = s.next(c) {
 		if err := s.sync(c, uid); err != nil {
