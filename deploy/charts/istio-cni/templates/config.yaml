@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: istio-cni-config
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "istio-cni.labels" . | nindent 4 }}
+data: {{- include "istio-cni.env" . | fromYaml | toYaml | nindent 2 }}

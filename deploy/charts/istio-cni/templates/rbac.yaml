@@ -1,0 +1,41 @@
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- $env := include "istio-cni.env" . | fromYaml }}
+{{- $repair := and (eq $env.REPAIR_ENABLED "true") (ne $env.REPAIR_REPAIR_PODS "true") }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: istio-cni
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "istio-cni.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: istio-cni
+  labels: {{- include "istio-cni.labels" . | nindent 4 }}
+# docs/security.md gives the reason for each rule.
+rules:
+  - {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if eq $env.UNTAINT_NODE "true" }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [get]}
+  {{- if or (eq $env.AMBIENT_ENABLED "true") (and $repair (eq $env.REPAIR_LABEL_PODS "true")) }}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
+  {{- if and $repair (eq $env.REPAIR_DELETE_PODS "true") }}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- end }}
+  {{- if or (eq $v.platform "openshift") (eq $v.provider "multus") }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  {{- end }}
+  {{- with $v.extraClusterRoleRules }}{{ toYaml . | nindent 2 }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: istio-cni
+  labels: {{- include "istio-cni.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: istio-cni}
+subjects:
+  - {kind: ServiceAccount, name: istio-cni, namespace: {{ .Release.Namespace }}}

@@ -1,0 +1,173 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	. "istio-cni/test/internal/fixture"
+)
+
+// patience allows for the kubelet's pauses between attempts.
+const patience = 2 * time.Minute
+
+func kubectl(t T, args ...string) string {
+	t.Helper()
+	return strings.TrimSpace(Run(t, nil, "", append([]string{"kubectl"}, args...)...))
+}
+
+// helm installs or upgrades the chart, with these values and no others.
+func helm(t *testing.T, wait bool, values ...string) {
+	t.Helper()
+	argv := []string{"helm", "upgrade", "--install", "istio-cni", Repo("deploy/charts/istio-cni"), "-n", "istio-system", "--reset-values",
+		"--set", "profile=ambient,pullPolicy=Never,image=" + live.image}
+	for _, value := range values {
+		argv = append(argv, "--set", value)
+	}
+	if wait {
+		argv = append(argv, "--wait", "--timeout=2m")
+	}
+	Run(t, nil, "", argv...)
+	if wait {
+		// Helm takes a DaemonSet for ready while the pods that it may have unavailable are.
+		kubectl(t, "rollout", "status", "-n", "istio-system", "ds/istio-cni-node", "--timeout=2m")
+	}
+}
+
+// operator runs a subcommand in the agent's pod, until it succeeds.
+func operator(t *testing.T, args ...string) (text string) {
+	t.Helper()
+	Eventually(t, 30*time.Second, func() error {
+		out := Command(nil, nil, "", append([]string{"kubectl", "exec", "-n", "istio-system", "ds/istio-cni-node", "--", "install-cni"}, args...)...)
+		text = strings.Join(strings.Fields(out.Stdout), " ")
+		return Expect(out.Status == 0, "install-cni %q: %s%s", args, out.Stdout, out.Stderr)
+	})
+	return text
+}
+
+func says(t *testing.T, text string, words ...string) {
+	t.Helper()
+	for _, word := range words {
+		Must(t, Expect(strings.Contains(text, word), "%q is not in: %s", word, text))
+	}
+}
+
+type pod struct{ namespace, name string }
+
+func (p pod) path() string { return "/api/v1/namespaces/" + p.namespace + "/pods/" + p.name }
+
+func container(name string, args ...string) Object {
+	return Object{"name": name, "image": standin, "imagePullPolicy": "Never", "args": args}
+}
+
+func (p pod) create(t T, annotations, spec Object) pod {
+	spec["terminationGracePeriodSeconds"], spec["automountServiceAccountToken"] = 2, false
+	// A new namespace has no service account for a moment.
+	Eventually(t, patience, func() error {
+		return live.Try("POST", "/api/v1/namespaces/"+p.namespace+"/pods", Object{"metadata": Object{"name": p.name, "annotations": annotations}, "spec": spec}, nil)
+	})
+	return p
+}
+
+// app creates a pod that connects to the target before it does anything else, and has a health probe.
+func (p pod) app(t T, target string) pod {
+	app := container("app", "app", target)
+	app["readinessProbe"] = Object{"httpGet": Object{"port": 8081}, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5}
+	return p.create(t, nil, Object{"containers": []Object{app}})
+}
+
+// sidecar is app for an injected pod. Its validation exits with 126 unless the rules are there.
+func (p pod) sidecar(t T, target string) pod {
+	validation, proxy := container("istio-validation", "validate"), container("istio-proxy", "proxy", "sidecar")
+	validation["securityContext"] = Object{"runAsUser": 1337, "runAsGroup": 1337}
+	proxy["securityContext"], proxy["restartPolicy"] = validation["securityContext"], "Always"
+	return p.create(t, Object{"sidecar.istio.io/status": "{}"}, Object{"initContainers": []Object{validation, proxy}, "containers": []Object{container("app", "app", target)}})
+}
+
+func startZtunnel(t T) pod {
+	z := container("ztunnel", "ztunnel")
+	z["volumeMounts"] = []Object{{"name": "socket", "mountPath": "/var/run/ztunnel"}}
+	z["securityContext"] = Object{"runAsUser": 0, "runAsGroup": 1337, "capabilities": Object{"drop": []string{"ALL"}, "add": []string{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}}}
+	return pod{"istio-system", "ztunnel"}.create(t, nil, Object{"containers": []Object{z}, "tolerations": []Object{{"operator": "Exists"}},
+		"volumes": []Object{{"name": "socket", "hostPath": Object{"path": "/var/run/ztunnel", "type": "DirectoryOrCreate"}}}})
+}
+
+type status struct {
+	Phase, PodIP          string
+	InitContainerStatuses []containerStatus
+	ContainerStatuses     []containerStatus
+}
+
+type containerStatus struct {
+	Ready        bool
+	RestartCount int
+}
+
+func (p pod) status(t T) status {
+	var object struct{ Status status }
+	Must(t, live.Try("GET", p.path(), nil, &object))
+	return object.Status
+}
+
+// ready waits for the pod, and returns the address of its application.
+func (p pod) ready(t T) (address string) {
+	t.Helper()
+	Eventually(t, patience, func() error {
+		s := p.status(t)
+		address = s.PodIP + ":8080"
+		return Expect(len(s.ContainerStatuses) > 0 && s.ContainerStatuses[0].Ready, "%v is not ready: %+v %s", p, s, p.events(t))
+	})
+	return address
+}
+
+// began checks the reply to the pod's very first connection, and that its validation never failed.
+func (p pod) began(t *testing.T, want string) {
+	t.Helper()
+	p.ready(t)
+	var first string
+	Eventually(t, patience, func() error {
+		first = kubectl(t, "logs", "-n", p.namespace, p.name, "-c", "app")
+		return Expect(first != "", "%v has logged nothing", p)
+	})
+	inits := append(p.status(t).InitContainerStatuses, containerStatus{})
+	Must(t, Expect(first == want && inits[0].RestartCount == 0, "the first connection of %v got %q, want %q; its validation failed %d times", p, first, want, inits[0].RestartCount))
+}
+
+// gets waits until a new connection from the pod gets this reply.
+func (p pod) gets(t *testing.T, address, want string) {
+	t.Helper()
+	Eventually(t, 20*time.Second, func() error {
+		got := kubectl(t, "exec", "-n", p.namespace, p.name, "-c", "app", "--", "/standin", "get", address)
+		return Expect(got == want, "%v gets %q from %s, want %q", p, got, address, want)
+	})
+}
+
+func (p pod) events(t T) string {
+	var list struct {
+		Items []struct{ Reason, Message string }
+	}
+	Must(t, live.Try("GET", "/api/v1/namespaces/"+p.namespace+"/events?fieldSelector=type=Warning,involvedObject.name="+p.name, nil, &list))
+	return JSON(list.Items)
+}
+
+// held waits until the pod has been refused with these words, and checks that it has not started.
+func (p pod) held(t *testing.T, words string) {
+	t.Helper()
+	Eventually(t, patience, func() error {
+		return Expect(strings.Contains(p.events(t), words), "%v has the warnings %s", p, p.events(t))
+	})
+	Must(t, Expect(p.status(t).Phase == "Pending", "%v has started", p))
+}
+
+// remove deletes the pods, and waits until they have terminated.
+func remove(t *testing.T, pods ...pod) {
+	t.Helper()
+	for _, p := range pods {
+		live.API(t, "DELETE", p.path(), nil)
+	}
+	for _, p := range pods {
+		Eventually(t, patience, func() error {
+			return Expect(live.Try("GET", p.path(), nil, nil) != nil, "%v does not terminate: %s", p, p.events(t))
+		})
+	}
+}

@@ -1,0 +1,99 @@
+// Command standin plays each program of the end-to-end test's pods. Its proxies put their name
+// ahead of what they relay, so a reply shows the way that its connection took.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"istio-cni/test/internal/ztunnel"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	// With no role it is the pause container.
+	switch args := append(os.Args[1:], "", ""); args[0] {
+	case "app":
+		app(ctx, args[1])
+	case "get":
+		fmt.Print(get(args[1]))
+		return
+	case "validate":
+		validate()
+		return
+	case "proxy":
+		must(proxy{name: "envoy"}.start(ctx))
+	case "ztunnel":
+		ztunnel.Start("/var/run/ztunnel/ztunnel.sock", servePods(ctx))
+	}
+	<-ctx.Done()
+}
+
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+// serve runs handle for each connection until ctx is done.
+func serve(ctx context.Context, listener net.Listener, handle func(*net.TCPConn)) {
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			go func() {
+				defer func() { _ = conn.Close() }()
+				_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
+				handle(conn.(*net.TCPConn))
+			}()
+		}
+	}()
+}
+
+// app logs the reply to its very first connection, says hello on 8080, and answers probes on 8081.
+func app(ctx context.Context, target string) {
+	if target != "" {
+		fmt.Println(get(target))
+	}
+	listener, err := net.Listen("tcp", ":8080")
+	must(err)
+	serve(ctx, listener, func(conn *net.TCPConn) { _, _ = io.WriteString(conn, "hello") })
+	health := http.Server{Addr: ":8081", Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}), ReadTimeout: 5 * time.Second}
+	go func() { must(health.ListenAndServe()) }()
+}
+
+func get(target string) string {
+	conn, err := net.DialTimeout("tcp", target, 5*time.Second)
+	if err != nil {
+		return err.Error()
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
+	reply, _ := io.ReadAll(conn)
+	return string(reply)
+}
+
+// validate does as istio-validation: a connection to 127.0.0.6:15002 must come back to it.
+func validate() {
+	for _, port := range []string{"15001", "15006"} {
+		listener, err := net.Listen("tcp", "127.0.0.1:"+port)
+		must(err)
+		serve(context.Background(), listener, func(conn *net.TCPConn) { _, _ = fmt.Fprint(conn, destination(conn).Port()) })
+	}
+	dialer := net.Dialer{Timeout: time.Second, LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}}
+	conn, err := dialer.Dial("tcp", "127.0.0.6:15002")
+	if err == nil {
+		if reply, _ := io.ReadAll(conn); string(reply) == "15002" {
+			return
+		}
+	}
+	os.Exit(126)
+}
