@@ -171,8 +171,8 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 	parsed(f, &r.Fields, "repair-field-selectors", "", fields.ParseSelector, "repair only pods that match this field selector")
 }
 
-// Variable returns the name of a flag's variable.
-func Variable(flag string) string { return strings.ToUpper(strings.ReplaceAll(flag, "-", "_")) }
+// variable returns the name of a flag's variable.
+func variable(flag string) string { return strings.ToUpper(strings.ReplaceAll(flag, "-", "_")) }
 
 // otherSpellings are variables of Istio's chart.
 var otherSpellings = map[string]string{
@@ -184,7 +184,7 @@ var otherSpellings = map[string]string{
 // variable counts as unset, except that an empty list of namespaces excludes none.
 func FromEnvironment(f *pflag.FlagSet) (err error) {
 	f.VisitAll(func(flag *pflag.Flag) {
-		name := Variable(flag.Name)
+		name := variable(flag.Name)
 		if other := otherSpellings[name]; other != "" && os.Getenv(name) == "" {
 			name = other
 		}

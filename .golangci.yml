@@ -1,0 +1,13 @@
+version: "2"
+run:
+  build-tags: [nri_no_wasm]
+linters:
+  enable: [bodyclose, errorlint, gocritic, misspell, nolintlint, unconvert, unparam, usestdlibvars, wastedassign]
+  settings:
+    staticcheck:
+      dot-import-whitelist: [istio-cni/test/internal/fixture]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
