@@ -2,7 +2,6 @@ package manifest
 
 import (
 	"errors"
-	"fmt"
 	"reflect"
 	"slices"
 
@@ -32,7 +31,7 @@ func Annotate(data []byte) ([]byte, error) {
 			if template == nil {
 				return
 			}
-			networks, changed, failure := addNetwork(o, template)
+			networks, changed, failure := addNetwork(template)
 			if failure == nil && changed {
 				for _, key := range append(keys, "metadata", "annotations", annotation.Networks) {
 					path = append(slices.Clip(path), step{key: key})
@@ -41,9 +40,7 @@ func Annotate(data []byte) ([]byte, error) {
 				s, failure = source.set(source.docs[i], path, networks)
 				splices = append(splices, s)
 			}
-			if failure != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", titleOf(o), failure))
-			}
+			err = errors.Join(err, about(o, failure))
 		})
 	}
 	if err != nil {
@@ -56,12 +53,12 @@ func Annotate(data []byte) ([]byte, error) {
 	return out, nil
 }
 
-var errShared = errors.New("a pod's metadata is shared through a YAML anchor, alias or merge key, or its key is repeated, so it cannot be changed alone; write it out plainly")
+var errShared = errors.New("a pod's metadata uses a YAML anchor, alias, merge key, tag, explicit key or repeated key, so it cannot be changed alone; write it out plainly")
 
 // addNetwork changes the decoded template, which is then what the output must decode to.
-func addNetwork(owner, template object) (networks string, changed bool, err error) {
+func addNetwork(template object) (networks string, changed bool, err error) {
 	var pod Pod
-	if err := convert(owner, template, &pod); err != nil {
+	if err := convert(template, &pod); err != nil {
 		return "", false, err
 	}
 	if networks, err = multus.With(pod.Annotations[annotation.Networks]); err != nil || networks == pod.Annotations[annotation.Networks] {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	kubejson "k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"istio-cni/pkg/mesh"
@@ -37,7 +38,7 @@ func decode(data []byte) (docs []object, err error) {
 	for decoder := yaml.NewYAMLOrJSONDecoder(bytes.NewReader(data), 4096); ; {
 		var raw json.RawMessage
 		var doc object
-		if err = decoder.Decode(&raw); err == nil && len(raw) > 0 && yaml.Unmarshal(raw, &doc) != nil {
+		if err = decoder.Decode(&raw); err == nil && len(raw) > 0 && kubejson.Unmarshal(raw, &doc) != nil {
 			err = errors.New("it is not a Kubernetes object")
 		}
 		switch {
@@ -64,15 +65,21 @@ type step struct {
 	index int
 }
 
-// walk visits an object or, if it is a list, its items.
+// walk visits an object or, if it is a list or an OpenShift template, the objects in it.
 func walk(o object, path []step, visit func(o object, path []step)) {
-	items, isList := o["items"].([]any)
-	if !isList || !strings.HasSuffix(text(o, "kind"), "List") {
+	var key string
+	if kind := text(o, "kind"); strings.HasSuffix(kind, "List") {
+		key = "items"
+	} else if kind == "Template" {
+		key = "objects"
+	}
+	items, holdsObjects := o[key].([]any)
+	if !holdsObjects {
 		visit(o, path)
 	}
 	for i, item := range items {
 		if item, ok := item.(object); ok {
-			walk(item, append(slices.Clip(path), step{key: "items"}, step{index: i}), visit)
+			walk(item, append(slices.Clip(path), step{key: key}, step{index: i}), visit)
 		}
 	}
 }
@@ -91,8 +98,16 @@ func templateOf(o object) (template object, keys []string) {
 	return nil, nil
 }
 
-func titleOf(o object) string {
-	return cmp.Or(text(o, "kind"), "Pod") + " " + cmp.Or(text(o, "metadata", "name"), text(o, "metadata", "generateName"))
+// about says which object an error is in.
+func about(o object, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s %s: %w", cmp.Or(text(o, "kind"), "Pod"), nameOf(o), err)
+}
+
+func nameOf(o object) string {
+	return cmp.Or(text(o, "metadata", "name"), text(o, "metadata", "generateName"))
 }
 
 // Pod is a pod, or a workload's template under the workload's name and namespace.
@@ -112,11 +127,11 @@ func Pods(data []byte) (pods []Pod, namespaces map[string]map[string]string, err
 			var pod Pod
 			template, _ := templateOf(o)
 			if text(o, "kind") == "Namespace" {
-				err = errors.Join(err, convert(o, o, &pod))
+				err = errors.Join(err, about(o, convert(o, &pod)))
 				namespaces[pod.Name] = pod.Labels
 			} else if template != nil {
-				err = errors.Join(err, convert(o, template, &pod))
-				pod.Name, pod.Namespace = cmp.Or(text(o, "metadata", "name"), text(o, "metadata", "generateName")), text(o, "metadata", "namespace")
+				err = errors.Join(err, about(o, convert(template, &pod)))
+				pod.Name, pod.Namespace = nameOf(o), text(o, "metadata", "namespace")
 				pods = append(pods, pod)
 			}
 		})
@@ -124,19 +139,16 @@ func Pods(data []byte) (pods []Pod, namespaces map[string]map[string]string, err
 	return pods, namespaces, err
 }
 
-func convert(owner, part object, into *Pod) error {
+func convert(part object, into *Pod) error {
 	for _, field := range []string{"labels", "annotations"} {
 		values, _, _ := unstructured.NestedFieldNoCopy(part, "metadata", field)
 		all, _ := values.(object)
 		for key, value := range all {
 			if _, ok := value.(string); !ok && value != nil {
-				return fmt.Errorf("%s: the value %v of %s must be a string; put it in quotes", titleOf(owner), value, key)
+				return fmt.Errorf("the value %v of %s must be a string; put it in quotes", value, key)
 			}
 		}
 	}
 	data, err := json.Marshal(part)
-	if err = errors.Join(err, json.Unmarshal(data, into)); err != nil {
-		return fmt.Errorf("%s: %w", titleOf(owner), err)
-	}
-	return nil
+	return errors.Join(err, json.Unmarshal(data, into))
 }

@@ -31,4 +31,6 @@ type Entry struct {
 	ExcludeNamespaces []string        `json:"exclude_namespaces,omitempty"`
 	PodNamespace      string          `json:"pod_namespace"`
 	redirect.Preference
+	// Copy marks the file as our own copy of the primary config, whatever its name.
+	Copy bool `json:"istio_owned_copy,omitempty"`
 }

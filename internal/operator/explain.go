@@ -110,6 +110,7 @@ func (e *explainer) readConnection() (err error) {
 	if e.conn.From, err = netip.ParseAddr(e.from); err != nil && e.from != "" {
 		return fmt.Errorf("--from %q is not an IP address", e.from)
 	}
+	e.conn.From = e.conn.From.Unmap().WithZone("")
 	e.conn.To = netip.AddrPortFrom(e.conn.To.Addr().Unmap().WithZone(""), e.conn.To.Port())
 	return nil
 }

@@ -62,7 +62,7 @@ func (o *options) ask(req agentapi.Request) (agentapi.Reply, error) {
 // A page collects text whose tab-separated cells are lined up.
 type page struct{ bytes.Buffer }
 
-func (p *page) line(format string, args ...any) { fmt.Fprintf(p, format+"\n", args...) }
+func (p *page) line(format string, args ...any) { fmt.Fprintf(&p.Buffer, format+"\n", args...) }
 
 // print writes the answer as JSON or as the page.
 func (o *options) print(cmd *cobra.Command, answer any, p *page, healthy bool) (err error) {
@@ -166,6 +166,9 @@ func annotateCommand() *cobra.Command {
 			}
 			if data, err = manifest.Annotate(data); err != nil {
 				return fmt.Errorf("%s: %w", file, err)
+			}
+			if pods, _, _ := manifest.Pods(data); len(pods) == 0 {
+				cmd.PrintErrln("install-cni: warning:", file, "holds no Pod and no pod template")
 			}
 			_, err = cmd.OutOrStdout().Write(data)
 			return err

@@ -48,6 +48,8 @@ func forms() map[string]string {
 		"List":      "kind: List\nitems:\n- " + strings.ReplaceAll(deployment, "\n", "\n  "),
 		"JSON":      string(asJSON),
 		"JSON List": "{\n\t\"kind\": \"List\",\n\t\"items\": [" + string(asJSON) + "]\n}\n",
+		"escapes":   strings.Replace(string(asJSON), `"kind"`, `"note":"a\/b \ud83d\ude00","kind"`, 1),
+		"Template":  "kind: Template\nobjects:\n- " + strings.ReplaceAll(deployment, "\n", "\n  "),
 		"JSON, two": `{"kind":"Service"}` + "\n" + string(asJSON),
 	}
 }

@@ -192,7 +192,8 @@ func FromEnvironment(f *pflag.FlagSet) (err error) {
 		if flag.Value.Type() != "yaml" {
 			value = strings.TrimSpace(value)
 		}
-		if flag.Changed || flag.Name == "help" || flag.Name == "version" || !set || value == "" && flag.Name != "exclude-namespaces" {
+		// Kubernetes sets HEALTH_PORT to a URL if the namespace has a Service named health.
+		if flag.Changed || strings.HasPrefix(value, "tcp://") || flag.Name == "help" || flag.Name == "version" || !set || value == "" && flag.Name != "exclude-namespaces" {
 			return
 		}
 		if failure := flag.Value.Set(value); failure != nil {

@@ -142,7 +142,7 @@ func withoutDigits(err error) string {
 
 func (i *Installer) syncConfig(ctx context.Context) (home string, changed bool, err error) {
 	home, edits, err := i.layout(ctx)
-	if err != nil {
+	if home == "" {
 		return "", false, err
 	}
 	recent := time.Since(i.wrote) < calm
@@ -164,5 +164,5 @@ func (i *Installer) syncConfig(ctx context.Context) (home string, changed bool, 
 	if i.rounds >= fightRounds {
 		return home, changed, fmt.Errorf("another program keeps undoing our change to %s. With Cilium, set cni.exclusive=false; or use CNI_DROP_IN", home)
 	}
-	return home, changed, nil
+	return home, changed, err
 }

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/libcni"
 	"k8s.io/apimachinery/pkg/util/version"
 
 	"istio-cni/internal/netconf"
@@ -35,21 +36,21 @@ func (e edit) needed() bool {
 }
 
 // layout returns the file that holds our entry in the chosen mode, and the edits still needed to
-// leave it there and nowhere else.
+// leave it there and nowhere else. There can be edits beside an error, as primary explains.
 func (i *Installer) layout(ctx context.Context) (home string, edits []edit, err error) {
 	files, err := configFiles(i.set.ConfDir)
 	if err != nil {
 		return "", nil, err
 	}
+	var primary *network
+	var passedOver error
 	if !i.set.Chained {
 		edits, err = i.standalone()
-	} else if primary, failure := i.primary(files); failure != nil {
-		err = failure
-	} else {
+	} else if primary, passedOver = i.primary(files); primary != nil {
 		edits, err = i.chain(ctx, primary)
 	}
-	if err != nil {
-		return "", nil, err
+	if err != nil || len(edits) == 0 {
+		return "", nil, cmp.Or(passedOver, err)
 	}
 	home = edits[0].path
 	if i.set.Chained {
@@ -57,7 +58,7 @@ func (i *Installer) layout(ctx context.Context) (home string, edits []edit, err 
 		// never loads our entry twice, or not at all.
 		edits = slices.Concat(i.dropInRemovals(home), edits, i.removals(files, edits))
 	}
-	return home, slices.DeleteFunc(edits, func(e edit) bool { return !e.needed() }), nil
+	return home, slices.DeleteFunc(edits, func(e edit) bool { return !e.needed() }), passedOver
 }
 
 func (i *Installer) fileMode(mode fs.FileMode) fs.FileMode {
@@ -90,7 +91,9 @@ func (n *network) onlyOurs() bool {
 
 // chain returns first the edit that writes our entry.
 func (i *Installer) chain(ctx context.Context, primary *network) ([]edit, error) {
-	entry, err := json.Marshal(i.entry)
+	ours := i.entry
+	ours.Copy = i.set.Owned && len(primary.list.plugins) > 0
+	entry, err := json.Marshal(ours)
 	if err != nil {
 		return nil, err
 	}
@@ -99,6 +102,10 @@ func (i *Installer) chain(ctx context.Context, primary *network) ([]edit, error)
 		path, err := primary.dropInPath()
 		if original, wrapped := wrappedFrom(primary.path); wrapped {
 			path, err = (&network{path: original}).dropInPath()
+		}
+		others, _ := libcni.ConfFiles(filepath.Dir(path), []string{".conf"})
+		if err == nil && len(primary.list.plugins) == 0 && !slices.ContainsFunc(others, func(other string) bool { return other != path }) {
+			err = fmt.Errorf("%s cannot be the primary config: it lists no plugins", primary.path)
 		}
 		if err == nil && i.set.DropIn {
 			err = i.checkRuntime(ctx)
@@ -160,7 +167,7 @@ func (i *Installer) removals(files []string, others []edit) (edits []edit) {
 		if err != nil || !slices.ContainsFunc(n.list.plugins, n.list.isOurs) {
 			continue
 		}
-		if path == i.ownedPath() {
+		if i.isCopy(path) {
 			edits = append(edits, edit{path: path})
 			continue
 		}
@@ -176,6 +183,8 @@ func (i *Installer) removals(files []string, others []edit) (edits []edit) {
 			edits = append(edits, edit{path: path, data: rest.data, mode: n.mode, from: n})
 		case slices.Contains(files, original):
 			edits = append(edits, edit{path: path})
+		case superseded(path):
+			edits = append(edits, edit{path: original + ".superseded", data: single, mode: n.mode}, edit{path: path})
 		default:
 			edits = append(edits, edit{path: original, data: single, mode: n.mode}, edit{path: path})
 		}
@@ -191,11 +200,8 @@ func (i *Installer) Uninstall() error {
 		return err
 	}
 	edits := slices.Concat(i.dropInRemovals(""), i.removals(files, nil))
-	if !i.set.Chained {
-		edits = nil
-		if n, err := readNetwork(i.standalonePath()); err == nil && n.onlyOurs() {
-			edits = []edit{{path: n.path}}
-		}
+	if n, err := readNetwork(i.standalonePath()); err == nil && n.onlyOurs() && !i.set.Chained {
+		edits = append(edits, edit{path: n.path})
 	}
 	return i.applyAll(slices.DeleteFunc(append(edits, edit{path: filepath.Join(i.entry.RunDir, netconf.Kubeconfig)}), func(e edit) bool { return !e.needed() }))
 }

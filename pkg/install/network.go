@@ -1,6 +1,7 @@
 package install
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -8,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
@@ -81,9 +83,27 @@ func parseNetwork(path string) (*network, error) {
 	return n, err
 }
 
-// primary reads the config that the runtime would use if our own copy were not there.
+// superseded reports that the primary has written x.conflist since we wrapped its x.conf. It will
+// have tried to remove x.conf, and our list would otherwise stay ahead of its new one.
+func superseded(path string) bool {
+	original, wrapped := wrappedFrom(path)
+	ours, err := os.Stat(path)
+	theirs, missing := os.Stat(strings.TrimSuffix(original, filepath.Ext(original)) + listExt)
+	return wrapped && err == nil && missing == nil && theirs.ModTime().After(ours.ModTime())
+}
+
+func (i *Installer) isCopy(path string) bool {
+	var last netconf.Entry
+	if n, err := readNetwork(path); err == nil && len(n.list.plugins) > 0 {
+		_ = json.Unmarshal(n.list.text(n.list.plugins[len(n.list.plugins)-1]), &last)
+	}
+	return last.Copy || path == i.ownedPath()
+}
+
+// primary reads the config that the runtime would use if our own copy were not there. If the first
+// file stays broken, containerd starts no pod but CRI-O uses the next, which comes with the error.
 func (i *Installer) primary(files []string) (*network, error) {
-	files = slices.DeleteFunc(slices.Clone(files), func(path string) bool { return path == i.ownedPath() })
+	files = slices.DeleteFunc(slices.Clone(files), func(path string) bool { return i.isCopy(path) || superseded(path) })
 	if pinned := i.set.ConfName; pinned != "" && pinned != i.set.OwnedName {
 		// Like Istio, accept x.conf for x.conflist and the other way round.
 		names := []string{pinned, pinned + listExt, pinned + "list", strings.TrimSuffix(pinned, "list"), strings.TrimSuffix(pinned, "list") + listExt}
@@ -97,7 +117,13 @@ func (i *Installer) primary(files []string) (*network, error) {
 	if len(files) == 0 {
 		return nil, fmt.Errorf("waiting for the primary CNI to write a network config into %s. %s", i.set.ConfDir, i.directoryAdvice())
 	}
-	return readNetwork(files[0])
+	n, err := readNetwork(files[0])
+	if info, _ := os.Stat(files[0]); info == nil || time.Since(info.ModTime()) > calm {
+		for next := 1; n == nil && next < len(files); next++ {
+			n, _ = readNetwork(files[next])
+		}
+	}
+	return n, err
 }
 
 func (i *Installer) ownedPath() string { return filepath.Join(i.set.ConfDir, i.set.OwnedName) }

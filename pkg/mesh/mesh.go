@@ -25,7 +25,9 @@ const (
 // Settings are the node's inputs to the decision.
 type Settings struct {
 	ExcludeNamespaces []string
-	Ambient           bool
+	// OwnNamespace is the agent's.
+	OwnNamespace string
+	Ambient      bool
 	// Selectors are Istio's defaults if nil.
 	Selectors  []Selector
 	DNSCapture bool
@@ -55,13 +57,21 @@ func (s Settings) Decide(pod *Pod, namespaceLabels map[string]string) (Plan, err
 		return sidecarPlan(pod)
 	}
 	why := "ambient mode is off"
-	if s.Ambient {
+	if s.IsOwn(pod.Namespace, pod.Name) {
+		why = "ambient pods need it in order to start"
+	} else if s.Ambient {
 		var ok bool
 		if ok, why = selected(s.Selectors, pod.Labels, namespaceLabels); ok {
 			return s.ambientPlan(pod, why), nil
 		}
 	}
 	return Plan{Mode: None, Reason: why + "; no " + annotation.SidecarStatus + " annotation"}, nil
+}
+
+// IsOwn reports whether a pod is the agent's, or ztunnel's beside it. Holding either back, as a
+// selector that matches everything would, leaves a node where no ambient pod can ever start.
+func (s Settings) IsOwn(namespace, name string) bool {
+	return namespace == s.OwnNamespace && (strings.HasPrefix(name, "istio-cni-node-") || strings.HasPrefix(name, "ztunnel-"))
 }
 
 func (s Settings) ambientPlan(pod *Pod, why string) Plan {

@@ -58,8 +58,8 @@ func (s LabelSelector) match(owner string, labels map[string]string) (ok bool, b
 			label = []string{fmt.Sprintf("the %s label %s=%s", owner, r.Key, value)}
 		}
 		listed := present && slices.Contains(r.Values, value)
-		if !(r.Operator == "In" && listed || r.Operator == "NotIn" && !listed ||
-			r.Operator == "Exists" && present || r.Operator == "DoesNotExist" && !present) {
+		holds := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed || r.Operator == "Exists" && present || r.Operator == "DoesNotExist" && !present
+		if !holds {
 			return false, label
 		}
 		because = append(because, label...)

@@ -61,8 +61,8 @@ type agent struct {
 	probes *redirect.Host
 	began  time.Time
 
-	// serving is set once every pod has been looked at, and releasing when ambient pods must leave.
-	serving, releasing atomic.Bool
+	// serving is set once every pod has been looked at.
+	serving atomic.Bool
 	// gated is set while the NRI gate is connected.
 	gated atomic.Bool
 
@@ -118,6 +118,7 @@ func Run(ctx context.Context, set *settings.Settings) error {
 func newAgent(ctx context.Context, set *settings.Settings, log *slog.Logger) (a *agent, err error) {
 	a = &agent{set: set, log: log, records: record.In(set.RunDir), began: time.Now(), patches: newOutbox(log, 0), events: newOutbox(log, 12),
 		pods: map[string]*pod{}, sandboxes: map[netns.ID]owner{}, queue: workqueue.NewTypedDelayingQueue[string]()}
+	set.Mesh.OwnNamespace = set.Namespace
 	a.metrics, a.ztunnel = newMetrics(a), zds.New(log, a.queue.Add)
 	if a.own, err = netns.Current(); err != nil {
 		return nil, err
@@ -143,8 +144,13 @@ func newAgent(ctx context.Context, set *settings.Settings, log *slog.Logger) (a 
 		a.queue.Add(uid)
 	})
 
+	preference := a.backend.Preference()
+	if a.own.Do(func() error { return nil }) != nil {
+		// An agent that cannot enter namespaces has tried no back end, so the plugin must choose.
+		preference = set.Backend
+	}
 	a.installer = install.New(set.Install, netconf.Entry{Name: netconf.Type, Type: netconf.Type, RunDir: set.RunDir, PodNamespace: set.Namespace,
-		Ambient: set.Mesh.Ambient, Selectors: set.Mesh.Selectors, ExcludeNamespaces: set.Mesh.ExcludeNamespaces, Preference: a.backend.Preference()}, log)
+		Ambient: set.Mesh.Ambient, Selectors: set.Mesh.Selectors, ExcludeNamespaces: set.Mesh.ExcludeNamespaces, Preference: preference}, log)
 	a.installer.Count = func(result string) { a.metrics.installs.WithLabelValues(result).Inc() }
 	a.installer.RuntimeVersion = func(ctx context.Context) (string, error) {
 		node, err := a.api.Node(ctx)

@@ -48,7 +48,7 @@ func (a *agent) doctor(ctx context.Context) []agentapi.Finding {
 	var targets []*probeTarget
 	a.eachPod(ctx, func(p *pod) {
 		if status := a.checkPod(ctx, p, &f); status.Mode == mesh.Ambient && p.sandbox != nil && status.State != agentapi.Uncaptured {
-			for _, addr := range p.sandbox.probeAddresses(p.obj) {
+			for _, addr := range p.sandbox.vouchedFor(p.obj) {
 				if addr.Is4() || a.set.Mesh.IPv6 {
 					targets = append(targets, &probeTarget{name: nameOf(p.obj), ns: p.sandbox.kernel.NS, addr: addr})
 				}

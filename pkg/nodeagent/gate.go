@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -45,33 +45,8 @@ type attempt struct {
 func (a *agent) runGate(ctx context.Context) {
 	nrilog.Set(nriLogger{a.log})
 	for complained := false; ; {
-		g := &gate{agent: a, ctx: ctx, attempts: map[string]*attempt{}}
-		session, closed := context.WithCancel(ctx)
-		plugin, err := stub.New(g, stub.WithPluginName(netconf.Type), stub.WithPluginIdx("10"), stub.WithSocketPath(a.set.NRISocket), stub.WithOnClose(closed))
-		if err == nil {
-			g.timeout = plugin.RequestTimeout
-			// The library waits for ever if the runtime dies before it has configured us, so we cannot wait for it.
-			started := make(chan error, 1)
-			go func() { started <- plugin.Start(session) }()
-			select {
-			case err = <-started:
-			case <-session.Done():
-				err = errors.New("the runtime closed the connection")
-			case <-time.After(2 * stub.DefaultRegistrationTimeout):
-				err = errors.New("the runtime did not answer")
-			}
-		}
-		if err == nil {
-			a.log.Info("NRI gate connected")
-			a.gated.Store(true)
-			<-session.Done()
-			a.gated.Store(false)
-			plugin.Stop()
-			complained, err = false, errors.New("the runtime closed the connection")
-		}
-		closed()
-		g.running.Wait()
-		if !complained && ctx.Err() == nil {
+		connected, err := a.gateSession(ctx)
+		if (connected || !complained) && ctx.Err() == nil {
 			a.log.Warn("NRI gate is not connected, so it holds nothing back; trying again", "socket", a.set.NRISocket, "error", err)
 			complained = true
 		}
@@ -79,6 +54,45 @@ func (a *agent) runGate(ctx context.Context) {
 			return
 		}
 	}
+}
+
+var errHungUp = errors.New("the runtime closed the connection")
+
+// gateSession serves one connection to its end.
+func (a *agent) gateSession(ctx context.Context) (connected bool, err error) {
+	conn, err := net.DialTimeout("unix", a.set.NRISocket, time.Second)
+	if err != nil {
+		return false, err
+	}
+	g := &gate{agent: a, ctx: ctx, attempts: map[string]*attempt{}}
+	defer g.running.Wait()
+	defer func() { _ = conn.Close() }()
+	session, closed := context.WithCancel(ctx)
+	defer closed()
+	plugin, err := stub.New(g, stub.WithPluginName(netconf.Type), stub.WithPluginIdx("10"), stub.WithConnection(conn), stub.WithOnClose(closed))
+	if err != nil {
+		return false, err
+	}
+	g.timeout = plugin.RequestTimeout
+	// The library waits for ever if the runtime dies before it has configured us, so we cannot wait for it.
+	started := make(chan error, 1)
+	go func() { started <- plugin.Start(session) }()
+	select {
+	case err = <-started:
+	case <-session.Done():
+		err = errHungUp
+	case <-time.After(2 * stub.DefaultRegistrationTimeout):
+		err = errors.New("the runtime did not answer")
+	}
+	if err != nil {
+		return false, err
+	}
+	defer plugin.Stop()
+	a.log.Info("NRI gate connected")
+	a.gated.Store(true)
+	defer a.gated.Store(false)
+	<-session.Done()
+	return true, errHungUp
 }
 
 // Synchronize is NRI's call with the sandboxes that exist already.
@@ -139,9 +153,8 @@ func (g *gate) capture(pod *api.PodSandbox, cause string) error {
 	sb := agentapi.Sandbox{Namespace: pod.GetNamespace(), Name: pod.GetName(), UID: pod.GetUid(), ContainerID: pod.GetId()}
 	namespaces := pod.GetLinux().GetNamespaces()
 	at := slices.IndexFunc(namespaces, func(ns *api.LinuxNamespace) bool { return ns.GetType() == "network" })
-	ownPod := sb.Namespace == a.set.Namespace && strings.HasPrefix(sb.Name, netconf.DaemonSet+"-")
 	// A pod on the host's network has no namespace of its own.
-	if at < 0 || ownPod || slices.Contains(a.set.Mesh.ExcludeNamespaces, sb.Namespace) {
+	if at < 0 || a.set.Mesh.IsOwn(sb.Namespace, sb.Name) || slices.Contains(a.set.Mesh.ExcludeNamespaces, sb.Namespace) {
 		return nil
 	}
 	sb.Path = namespaces[at].GetPath()

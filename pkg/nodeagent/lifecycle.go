@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"istio-cni/internal/annotation"
 	"istio-cni/internal/netconf"
-	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
 
@@ -59,19 +59,25 @@ func (a *agent) leaveAmbient(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	if a.set.ReleaseOnUninstall {
-		a.releasing.Store(true)
-		for _, uid := range a.allUIDs() {
-			a.reconcile(ctx, uid)
-		}
+		a.eachPod(ctx, func(p *pod) {
+			if plan, _ := a.decide(p); plan.Mode != mesh.Ambient {
+				return
+			}
+			// With the annotation left on it, peers would go on sending to a ztunnel that had gone.
+			if err := a.api.Annotate(ctx, p.obj, annotation.Redirection, nil); err != nil {
+				a.log.Warn("pod stays in the mesh, since its annotation cannot be removed", "pod", nameOf(p.obj), "error", err)
+				return
+			}
+			p.leaving = true
+			a.converge(ctx, p, "")
+		})
 		brief, cancel := context.WithTimeout(ctx, 3*time.Second)
 		defer cancel()
 		a.ztunnel.Drain(brief)
 		a.patches.drain(brief)
 	}
-	for _, status := range a.statuses() {
-		if status.Mode == mesh.Ambient && status.State != agentapi.Waiting || status.Mode == mesh.None && !status.State.Healthy() {
-			return nil
-		}
+	if !a.probes.Empty() {
+		return nil
 	}
 	return a.probes.Remove(ctx)
 }

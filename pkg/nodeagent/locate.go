@@ -2,12 +2,14 @@ package nodeagent
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"time"
 
 	"istio-cni/internal/netns"
 	"istio-cni/internal/record"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/redirect"
 )
 
 // afterDel is how long a released sandbox may take to lose its address. A search would find it again.
@@ -53,14 +55,15 @@ func (a *agent) locate(ctx context.Context, p *pod, search bool) {
 		return o.uid == "" || o.uid == p.uid || o.containerID == "" || a.cache.Pod(o.uid) == nil
 	}
 	s := a.finder.byProcess(p.obj, notBefore, free)
-	if s == nil && p.sandbox == nil && a.mayTrustAddress(p) {
-		s = a.finder.byMount(ips, func(id netns.ID) bool { return a.ownerOf(id).uid == "" })
+	if s == nil && p.sandbox == nil {
+		s = a.guess(ctx, p)
 	}
 	if s == nil {
 		return
 	}
 	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, IPs: common(ips, s.addrs)}}
-	if recorded != nil && recorded.NS == s.kernel.NS.ID {
+	// The kernel gives a dead namespace's number to the next one.
+	if recorded != nil && recorded.NS == s.kernel.NS.ID && len(common(recorded.IPs, s.addrs)) > 0 {
 		r = *recorded
 	}
 	a.attach(ctx, p, r, s)
@@ -92,16 +95,32 @@ func (a *agent) reopen(ctx context.Context, p *pod) *record.Record {
 	return r
 }
 
-// mayTrustAddress reports whether a sandbox with no process may be taken for the pod's on its
-// address alone. That is enough for sidecar rules, which grant nothing, but never for an identity.
-func (a *agent) mayTrustAddress(p *pod) bool {
-	if plan, _ := a.decide(p); plan.Capture.Sidecar == nil || p.obj.DeletionTimestamp != nil {
-		return false
+// guess takes a sandbox with no process for the pod's, on its address alone. That address may be
+// stale, so this is only for a sidecar pod that is known to lack its rules, which grant nothing.
+func (a *agent) guess(ctx context.Context, p *pod) *sandbox {
+	plan, _ := a.decide(p)
+	if plan.Capture.Sidecar == nil || !a.serving.Load() || p.obj.DeletionTimestamp != nil || !failedValidation(a.set.Repair, p.obj) {
+		return nil
 	}
+	s := a.finder.byMount(a.uncontested(p), func(id netns.ID) bool { return a.ownerOf(id).uid == "" })
+	if s == nil {
+		return nil
+	}
+	s.kernel.Backend, s.guessed = a.backend, true
+	if drift, err := s.kernel.Check(ctx, plan.Capture); err != nil || drift != redirect.Missing {
+		s.close()
+		return nil
+	}
+	return s
+}
+
+// uncontested returns the addresses in the pod's status that no other pod reports.
+func (a *agent) uncontested(p *pod) []netip.Addr {
+	ips := p.obj.IPs()
 	for _, other := range a.cache.Pods() {
-		if other.UID != p.obj.UID && !other.Finished() && len(common(other.IPs(), p.obj.IPs())) > 0 {
-			return false
+		if other.UID != p.obj.UID && !other.Finished() {
+			ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool { return slices.Contains(other.IPs(), ip) })
 		}
 	}
-	return true
+	return ips
 }

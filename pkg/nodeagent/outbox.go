@@ -66,7 +66,7 @@ func (o *outbox) send(ctx context.Context, key string) {
 	}
 	tries := o.queue.NumRequeues(key) + 1
 	// These answers mean that the pod has gone or been replaced, or that an earlier try got through.
-	moot := apierrors.IsNotFound(err) || apierrors.IsInvalid(err) || apierrors.IsAlreadyExists(err)
+	moot := apierrors.IsNotFound(err) || apierrors.IsInvalid(err) || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)
 	if err != nil && !moot && tries != o.attempts {
 		if tries == 1 {
 			o.log.Warn("cannot write to the API server; will try again", "error", err)

@@ -39,11 +39,13 @@ type pod struct {
 		version string
 		enabled bool
 	}
-	repairAsked bool
-	warned      string               // the warnings last reported
-	told        map[string]time.Time // events, by reason
-	since       time.Time            // of the last change of state
-	complained  bool                 // about the present problem
+	// probed says that the probe rule has addresses of the pod, and leaving that an uninstall releases it.
+	probed, leaving bool
+	repairAsked     bool
+	warned          string               // the warnings last reported
+	told            map[string]time.Time // events, by reason
+	since           time.Time            // of the last change of state
+	complained      bool                 // about the present problem
 
 	// status is written under both busy and the agent's mu, and may be read under either.
 	status agentapi.PodStatus
@@ -59,6 +61,8 @@ type sandbox struct {
 	applied redirect.Capture
 	// dirty says that it may hold rules, which must go if the pod is outside the mesh.
 	dirty bool
+	// guessed says that it may be another pod's. It is not recorded, and its rules go when we let go of it.
+	guessed bool
 }
 
 // openSandbox takes ownership of ns, even when it fails.
@@ -151,36 +155,51 @@ func (a *agent) attach(ctx context.Context, p *pod, r record.Record, s *sandbox)
 // there, it is better cut off than uncaptured.
 func (a *agent) detach(ctx context.Context, p *pod) {
 	a.withdraw(ctx, p)
-	a.records.Remove(p.uid)
-	if s := p.sandbox; s != nil {
-		a.mu.Lock()
-		if a.sandboxes[s.NS].uid == p.uid {
-			delete(a.sandboxes, s.NS)
-		}
-		a.mu.Unlock()
-		s.close()
-		p.sandbox, p.released = nil, time.Now()
+	s := p.sandbox
+	// The plugin, working alone, may have recorded the pod's next sandbox.
+	if r, _ := a.records.Load(p.uid); s == nil || r == nil || r.NS == s.NS {
+		a.records.Remove(p.uid)
 	}
+	if s == nil {
+		return
+	}
+	if s.guessed && a.ownerOf(s.NS).uid == p.uid {
+		if err := s.kernel.Remove(ctx); err != nil {
+			a.log.Warn("cannot remove the rules from a sandbox that may be another pod's", "pod", p.uid, "error", err)
+		}
+	}
+	a.mu.Lock()
+	if a.sandboxes[s.NS].uid == p.uid {
+		delete(a.sandboxes, s.NS)
+	}
+	a.mu.Unlock()
+	s.close()
+	p.sandbox, p.released = nil, time.Now()
 }
 
 // withdraw takes the pod from ztunnel and from the node's probe rule.
 func (a *agent) withdraw(ctx context.Context, p *pod) {
-	if a.probes != nil {
-		a.ztunnel.Remove(p.uid)
+	a.ztunnel.Remove(p.uid)
+	// The probe rule can be held up by the node's xtables.lock, which must not hold up other pods.
+	if p.probed {
 		// The next sweep repeats a failed write, and reports it.
 		_ = a.probes.Set(ctx, p.uid, nil)
+		p.probed = false
 	}
 }
 
 func (a *agent) save(p *pod) {
+	if p.sandbox.guessed {
+		return
+	}
 	if err := a.records.Save(p.uid, p.sandbox.Record); err != nil {
 		a.log.Warn("cannot record the sandbox, so a restart will have to search for it", "pod", nameOf(p.obj), "error", err)
 	}
 }
 
-// probeAddresses returns only addresses that the runtime or the kubelet vouches for. A pod can give
-// itself any other, and would then take over the node's connections to it.
-func (s *sandbox) probeAddresses(obj *kube.Pod) []netip.Addr {
+// vouchedFor returns the addresses that the runtime or the kubelet gave the pod. A pod can give
+// itself any other, and in the probe rule would then take over the node's connections to it.
+func (s *sandbox) vouchedFor(obj *kube.Pod) []netip.Addr {
 	if reported := common(obj.IPs(), s.addrs); len(reported) > 0 {
 		return reported
 	}

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"reflect"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -31,6 +33,7 @@ func (a *agent) reconcile(ctx context.Context, uid string) {
 	case p.obj == nil:
 		a.detach(ctx, p)
 		a.patches.put(uid, nil)
+		a.patches.put(uid+"/repair", nil)
 	case !ready:
 		// The namespace's own event brings the pod back.
 	case p.obj.Finished():
@@ -76,21 +79,34 @@ func (a *agent) refresh(ctx context.Context, p *pod) bool {
 // that it was added with.
 func (a *agent) decide(p *pod) (mesh.Plan, error) {
 	plan, err := a.set.Mesh.Decide(p.obj.Mesh(), p.namespace.Labels)
+	plan.Capture.Sidecar = p.withFamily(plan.Capture.Sidecar)
 	switch s := p.sandbox; {
 	case s != nil && s.Sidecar != nil:
+		fixed := p.withFamily(s.Sidecar)
 		if plan.Mode != mesh.Sidecar {
 			plan = mesh.Plan{Mode: mesh.Sidecar, Reason: "it had a sidecar when its sandbox was made"}
-		} else if !reflect.DeepEqual(plan.Capture.Sidecar, s.Sidecar) {
+		} else if !reflect.DeepEqual(plan.Capture.Sidecar, fixed) {
 			plan.Reason += "; changes to its annotations wait for a new sandbox"
 		}
-		plan.Capture = redirect.Capture{Sidecar: s.Sidecar}
+		plan.Capture = redirect.Capture{Sidecar: fixed}
 		return plan, nil
 	case s != nil && s.fromRuntime() && plan.Mode == mesh.Sidecar:
 		return mesh.Plan{Mode: mesh.None, Reason: "it had no sidecar when its sandbox was made"}, nil
-	case plan.Mode == mesh.Ambient && a.releasing.Load():
+	case plan.Mode == mesh.Ambient && p.leaving:
 		return mesh.Plan{Mode: mesh.None, Reason: "the agent is being uninstalled"}, nil
 	}
 	return plan, err
+}
+
+// withFamily keeps an IPv6-only pod captured when it gains an IPv4 address, such as a tunnel's.
+func (p *pod) withFamily(sidecar *redirect.Sidecar) *redirect.Sidecar {
+	if sidecar != nil && p.sandbox != nil {
+		if ips := p.sandbox.vouchedFor(p.obj); len(ips) > 0 && !slices.ContainsFunc(ips, netip.Addr.Is4) {
+			sidecar = new(*sidecar)
+			sidecar.DualStack = true
+		}
+	}
+	return sidecar
 }
 
 // An outcome is where converge left a pod.
@@ -139,14 +155,17 @@ func (a *agent) withoutSandbox(ctx context.Context, p *pod, plan mesh.Plan) outc
 	if running && a.probes != nil && (plan.Mode == mesh.Ambient || enrolled(p)) {
 		// ztunnel may be serving it, so it must keep its proxy and its probes.
 		a.ztunnel.Set(zds.Workload{UID: p.uid})
-		return outcome{agentapi.Unknown, errors.Join(errNotFound, a.probes.Set(ctx, p.uid, p.obj.IPs()))}
+		p.probed = true
+		return outcome{agentapi.Unknown, errors.Join(errNotFound, a.probes.Set(ctx, p.uid, a.uncontested(p)))}
 	}
 	a.withdraw(ctx, p)
+	// By now the kubelet would have reported the end of the old sandbox, so there is a new one.
+	running = running || p.obj.Status.Phase == "Running" && !p.released.IsZero() && time.Since(p.released) > 2*patience
 	switch {
 	case plan.Mode == mesh.None:
 		return outcome{state: agentapi.Outside}
 	case running && a.host == nil && p.obj.DeletionTimestamp == nil:
-		return outcome{agentapi.Unknown, errors.New("the agent has no view of the node's processes, so it cannot check pods that are older than itself")}
+		return outcome{agentapi.Unknown, errors.New("the agent has no view of the node's processes, so it cannot check pods that missed the plugin")}
 	case running && p.obj.DeletionTimestamp == nil:
 		return outcome{agentapi.Unknown, errNotFound}
 	}
@@ -163,7 +182,8 @@ func (a *agent) offer(ctx context.Context, p *pod) error {
 		ns = p.sandbox.kernel.NS
 	}
 	a.ztunnel.Set(zds.Workload{UID: p.uid, Name: p.obj.Name, Namespace: p.obj.Namespace, ServiceAccount: cmp.Or(p.obj.Spec.ServiceAccountName, "default"), NS: ns})
-	return a.probes.Set(ctx, p.uid, p.sandbox.probeAddresses(p.obj))
+	p.probed = true
+	return a.probes.Set(ctx, p.uid, p.sandbox.vouchedFor(p.obj))
 }
 
 func (a *agent) enrol(ctx context.Context, p *pod, plan mesh.Plan, wait bool) outcome {

@@ -25,6 +25,8 @@ const (
 	operatorTimeout = 30 * time.Second
 )
 
+var noDescriptor = agentapi.Reply{Declined: true, Error: "the sandbox's descriptor did not reach the agent"}
+
 func refuse(code uint, format string, args ...any) agentapi.Reply {
 	return agentapi.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
 }
@@ -135,7 +137,7 @@ func (a *agent) add(ctx context.Context, sb agentapi.Sandbox, ns *netns.NS) agen
 	var reply agentapi.Reply
 	switch {
 	case ns == nil:
-		reply = agentapi.Reply{Declined: true, Error: "the sandbox's descriptor did not reach the agent"}
+		reply = noDescriptor
 	case a.isNodes(ns.ID):
 		reply = refuse(types.ErrInvalidNetNS, "%s is the network namespace of the host or of the agent", sb.Path)
 	default:
@@ -181,7 +183,7 @@ func replyTo(p *pod, o outcome) agentapi.Reply {
 	if o.err == nil {
 		return agentapi.Reply{}
 	}
-	code := uint(types.ErrInternal)
+	code := types.ErrInternal
 	if o.state == agentapi.Unserved {
 		code = types.ErrTryAgainLater
 	}
@@ -190,7 +192,7 @@ func replyTo(p *pod, o outcome) agentapi.Reply {
 
 func (a *agent) check(ctx context.Context, sb agentapi.Sandbox, ns *netns.NS) agentapi.Reply {
 	if ns == nil {
-		return agentapi.Reply{Declined: true, Error: "the sandbox's descriptor did not reach the agent"}
+		return noDescriptor
 	}
 	p, reply := a.claim(ctx, sb)
 	if p == nil {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
@@ -22,8 +21,8 @@ import (
 // alone does ADD or CHECK without the agent. It never guesses that a pod is outside the mesh.
 func (c *call) alone(op agentapi.Op, ns *netns.NS, noAgent error) error {
 	name := c.sandbox.Namespace + "/" + c.sandbox.Name
-	if c.sandbox.Namespace == c.PodNamespace && strings.HasPrefix(c.sandbox.Name, netconf.DaemonSet+"-") {
-		// This is the agent that we are missing.
+	settings := mesh.Settings{Ambient: c.Ambient, Selectors: c.Selectors, OwnNamespace: c.PodNamespace}
+	if settings.IsOwn(c.sandbox.Namespace, c.sandbox.Name) {
 		return nil
 	}
 	ctx, cancel := context.WithDeadline(context.Background(), c.started.Add(verbTimeout))
@@ -37,7 +36,7 @@ func (c *call) alone(op agentapi.Op, ns *netns.NS, noAgent error) error {
 	}
 
 	store := record.In(c.RunDir)
-	plan, err := mesh.Settings{Ambient: c.Ambient, Selectors: c.Selectors}.Decide(pod, labels)
+	plan, err := settings.Decide(pod, labels)
 	if old, _ := store.Load(pod.UID); op == agentapi.Check && old != nil && old.NS == ns.ID && old.Sidecar != nil {
 		plan, err = mesh.Plan{Mode: mesh.Sidecar, Capture: redirect.Capture{Sidecar: old.Sidecar}}, nil
 	}

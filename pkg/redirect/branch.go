@@ -64,9 +64,9 @@ func (k *kernel) branchRules(rules []netlink.Rule, pods []netip.Addr) (map[branc
 	if len(rules) == 0 {
 		return wanted, nil
 	}
-	routes, err := k.route.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
+	routes, err := k.routes(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
 	if err != nil {
-		return nil, fmt.Errorf("listing routes: %w", err)
+		return nil, err
 	}
 	for _, r := range rules {
 		for _, route := range routes {

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 
@@ -88,6 +89,13 @@ func (h *Host) Set(ctx context.Context, pod string, addrs []netip.Addr) error {
 	return err
 }
 
+// Empty reports that no pod has an address.
+func (h *Host) Empty() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.claims) == 0
+}
+
 // Apply makes the rule cover exactly the addresses given to Set, and returns what it had to put right.
 func (h *Host) Apply(ctx context.Context) (Drift, error) {
 	h.mu.Lock()
@@ -97,10 +105,9 @@ func (h *Host) Apply(ctx context.Context) (Drift, error) {
 
 func (h *Host) apply(ctx context.Context) (drift Drift, err error) {
 	err = h.kernel.do(h.NS, func() error {
-		n, err := h.kernel.network()
-		if err == nil {
-			drift, err = h.converge(ctx, familiesWith(h.IPv6 && n.ipv6), h.members())
-		}
+		// Under IPVS a node has thousands of addresses, and they change too often to list over netlink.
+		ipv6Addresses, _ := os.ReadFile("/proc/thread-self/net/if_inet6")
+		drift, err = h.converge(ctx, familiesWith(h.IPv6 && len(ipv6Addresses) > 0), h.members())
 		return err
 	})
 	if h.live, h.behind = true, err != nil; err != nil {
@@ -122,7 +129,7 @@ func (h *Host) Remove(ctx context.Context) error {
 
 func (h *Host) converge(ctx context.Context, families []family, members []netip.Addr) (drift Drift, err error) {
 	k := &h.kernel
-	k.lockFile = h.LockFile
+	k.host, k.lockFile = true, h.LockFile
 	usesIpsets := h.Backend != Nftables && len(families) > 0
 	if usesIpsets {
 		for _, f := range families {

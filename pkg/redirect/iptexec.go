@@ -62,8 +62,8 @@ func (k *kernel) start(ctx context.Context, x xtables, suffix, input string, arg
 }
 
 // list reads the rules. On the host it reads just two chains, since kube-proxy's can be vast.
-func (k *kernel) list(ctx context.Context, x xtables, host bool) (listing, error) {
-	if !host {
+func (k *kernel) list(ctx context.Context, x xtables) (listing, error) {
+	if !k.host {
 		text, err := k.start(ctx, x, "-save", "")()
 		return parseListing(text), err
 	}

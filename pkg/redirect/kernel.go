@@ -40,6 +40,8 @@ type kernel struct {
 	// legacyIstio says which families' legacy tables held Istio's chains at the last readStamp.
 	legacyIstio []family
 	legacyInUse bool
+	// host says that the namespace is the node's.
+	host bool
 	// lockFile is what legacy iptables locks. If it is empty, that is the namespace itself, so pods go in parallel.
 	lockFile string
 }
@@ -98,7 +100,7 @@ func (k *kernel) readStamp(b Backend) (s stamp, err error) {
 		if len(tables) > 0 {
 			s.legacy = crc32.Update(s.legacy, crc32.IEEETable, tables)
 		}
-		if bytes.Contains(tables, []byte("ISTIO_")) {
+		if slices.ContainsFunc(k.markers(), func(chain string) bool { return bytes.Contains(tables, []byte(chain+"\x00")) }) {
 			k.legacyIstio = append(k.legacyIstio, f)
 		}
 		k.legacyInUse = k.legacyInUse || inUse
@@ -126,7 +128,12 @@ type survey struct {
 	xtables  []xtables
 }
 
-func (k *kernel) survey(host bool) (s survey, err error) {
+// markers returns chains of which every table that we or Istio write with iptables has one.
+func (k *kernel) markers() []string {
+	return choose(k.host, []string{"ISTIO_POSTRT"}, []string{"ISTIO_OUTPUT", "ISTIO_PRERT", "ISTIO_INBOUND", "ISTIO_DROP"})
+}
+
+func (k *kernel) survey() (s survey, err error) {
 	s.xtables = each(k.legacyIstio, func(f family) xtables { return xtables{IptablesLegacy, f} })
 	if k.nft == nil {
 		return s, nil
@@ -135,17 +142,15 @@ func (k *kernel) survey(host bool) (s survey, err error) {
 	if err != nil {
 		return s, fmt.Errorf("listing nftables: %w", err)
 	}
-	// Every table that we or Istio write with iptables has one of these chains.
-	chains := choose(host, []string{"ISTIO_POSTRT"}, []string{"ISTIO_OUTPUT", "ISTIO_PRERT", "ISTIO_INBOUND", "ISTIO_DROP"})
 	for _, t := range tables {
 		inet, x := t.Family == nftables.TableFamilyINet, xtables{IptablesNft, family(t.Family)}
 		switch {
-		case inet && t.Name == nftTableOf(host).Name:
+		case inet && t.Name == nftTableOf(k.host).Name:
 			s.ours = t
 		case inet && slices.Contains(upstreamTables, t.Name):
 			s.upstream = append(s.upstream, t)
 		case (x.family == ipv4 || x.family == ipv6) && slices.Contains(iptablesTables, t.Name):
-			for _, name := range chains {
+			for _, name := range k.markers() {
 				if found, err := k.nft.hasChain(t, name); err != nil {
 					return s, fmt.Errorf("reading nftables: %w", err)
 				} else if found && !slices.Contains(s.xtables, x) {
@@ -160,7 +165,7 @@ func (k *kernel) survey(host bool) (s survey, err error) {
 // diff compares the packet rules with rs, after a readStamp, and returns the steps that make them
 // equal. The new rules go in before any others come out, so that there is no gap.
 func (k *kernel) diff(ctx context.Context, b Backend, rs *ruleset) (drift Drift, steps []func() error, err error) {
-	have, err := k.survey(rs.host)
+	have, err := k.survey()
 	if err != nil {
 		return "", nil, err
 	}
@@ -208,7 +213,7 @@ func (k *kernel) diffIptables(ctx context.Context, b Backend, rs *ruleset, occup
 		x := xtables{b, f}
 		if slices.Contains(occupied, x) {
 			var err error
-			if have, err = k.list(ctx, x, rs.host); err != nil {
+			if have, err = k.list(ctx, x); err != nil {
 				return "", nil, err
 			}
 			if drift != Changed {
@@ -231,7 +236,7 @@ func (k *kernel) diffIptables(ctx context.Context, b Backend, rs *ruleset, occup
 
 // clearIptables removes the rules that rs, in another back end, replaces.
 func (k *kernel) clearIptables(ctx context.Context, x xtables, rs *ruleset) error {
-	have, err := k.list(ctx, x, rs.host)
+	have, err := k.list(ctx, x)
 	if err != nil {
 		return err
 	}
@@ -253,6 +258,16 @@ func (k *kernel) clearIptables(ctx context.Context, x xtables, rs *ruleset) erro
 	return k.nft.deleteTables(each(changed, func(name string) *nftables.Table {
 		return &nftables.Table{Name: name, Family: nftables.TableFamily(x.family)}
 	}))
+}
+
+// consistent repeats a read that a concurrent change has spoilt.
+func consistent[T any](read func() (T, error)) (value T, err error) {
+	for range 10 {
+		if value, err = read(); !errors.Is(err, netlink.ErrDumpInterrupted) && !errors.Is(err, unix.EAGAIN) {
+			break
+		}
+	}
+	return value, err
 }
 
 func run(steps []func() error) error {

@@ -42,16 +42,21 @@ func legacyTables(f family) (all []byte, inUse bool, err error) {
 		if !slices.Contains(iptablesTables, name) {
 			continue
 		}
-		entries, rules, err := legacyEntries(socket, f, name)
+		table, err := consistent(func() (legacyTable, error) { return readLegacyTable(socket, f, name) })
 		if err != nil {
 			return nil, false, fmt.Errorf("reading legacy iptables table %s: %w", name, err)
 		}
-		all, inUse = append(all, entries...), inUse || rules > 0
+		all, inUse = append(all, table.entries...), inUse || table.rules > 0
 	}
 	return all, inUse, nil
 }
 
-func legacyEntries(socket int, f family, table string) (entries []byte, rules int, err error) {
+type legacyTable struct {
+	entries []byte
+	rules   int
+}
+
+func readLegacyTable(socket int, f family, table string) (legacyTable, error) {
 	get := func(option uintptr, buffer []byte) error {
 		copy(buffer, table)
 		size := uint32(len(buffer))
@@ -61,13 +66,13 @@ func legacyEntries(socket int, f family, table string) (entries []byte, rules in
 	}
 	info := make([]byte, getInfoSize)
 	if err := get(soGetInfo, info); err != nil {
-		return nil, 0, err
+		return legacyTable{}, err
 	}
 	size := info[getInfoSize-4:]
 	buffer := make([]byte, entriesHeader+binary.NativeEndian.Uint32(size))
 	copy(buffer[tableNameSize:], size)
 	if err := get(soGetEntries, buffer); err != nil {
-		return nil, 0, err
+		return legacyTable{}, err
 	}
 	nextOffset, counters := pick(f, 90, 142), pick(f, 96, 152)
 	for entry := buffer[entriesHeader:]; len(entry) > 0; entry = entry[binary.NativeEndian.Uint16(entry[nextOffset:]):] {
@@ -75,5 +80,5 @@ func legacyEntries(socket int, f family, table string) (entries []byte, rules in
 	}
 	// An empty table has a policy for each of its hooks, and an end marker.
 	hooks, count := binary.NativeEndian.Uint32(info[tableNameSize:]), binary.NativeEndian.Uint32(info[getInfoSize-8:])
-	return buffer, int(count) - bits.OnesCount32(hooks) - 1, nil
+	return legacyTable{buffer, int(count) - bits.OnesCount32(hooks) - 1}, nil
 }

@@ -102,8 +102,8 @@ func (p *Pod) converge(ctx context.Context, c Capture, write bool) (drift Drift,
 func (p *Pod) convergeIn(ctx context.Context, c Capture, write bool) (drift Drift, err error) {
 	k, n := &p.kernel, p.network
 	if write && !p.routed && !n.loIPv6 && c != (Capture{}) {
-		var raised bool
-		if raised, err = k.raiseLoopback(); raised && err == nil {
+		// containerd runs the loopback plugin beside the chain, not before it.
+		if err = k.route.LinkSetUp(lo); err == nil {
 			n, err = k.network()
 		}
 	}

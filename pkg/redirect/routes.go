@@ -29,7 +29,7 @@ func networkOf(addrs []netip.Addr) network {
 }
 
 func (k *kernel) network() (n network, err error) {
-	list, err := k.route.AddrList(nil, netlink.FAMILY_ALL)
+	list, err := consistent(func() ([]netlink.Addr, error) { return k.route.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return n, fmt.Errorf("listing addresses: %w", err)
 	}
@@ -43,15 +43,6 @@ func (k *kernel) network() (n network, err error) {
 		}
 	}
 	return n, nil
-}
-
-// raiseLoopback is needed because containerd runs the loopback plugin beside the chain, not before it.
-func (k *kernel) raiseLoopback() (raised bool, err error) {
-	link, err := k.route.LinkByIndex(loIndex)
-	if err != nil || link.Attrs().Flags&net.FlagUp != 0 {
-		return false, err
-	}
-	return true, k.route.LinkSetUp(lo)
 }
 
 func addrOf(ip net.IP) netip.Addr {
@@ -93,11 +84,19 @@ func (p *policy) in(rules []netlink.Rule, f family) bool {
 }
 
 func (k *kernel) policyRules() ([]netlink.Rule, error) {
-	rules, err := k.route.RuleList(netlink.FAMILY_ALL)
+	rules, err := consistent(func() ([]netlink.Rule, error) { return k.route.RuleList(netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("listing routing rules: %w", err)
 	}
 	return rules, nil
+}
+
+func (k *kernel) routes(af int, like *netlink.Route, by uint64) ([]netlink.Route, error) {
+	routes, err := consistent(func() ([]netlink.Route, error) { return k.route.RouteListFiltered(af, like, by) })
+	if err != nil {
+		return nil, fmt.Errorf("listing routes: %w", err)
+	}
+	return routes, nil
 }
 
 // missingRouting returns a step for each address, route and routing rule that is wanted and absent.
@@ -117,8 +116,8 @@ func (k *kernel) missingRouting(p *policy, alias, v6 bool, n network) (steps []f
 	for _, f := range familiesWith(v6 && n.loIPv6) {
 		var routes []netlink.Route
 		if p.in(rules, f) {
-			if routes, err = k.route.RouteListFiltered(f.af(), p.route(f), netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE); err != nil {
-				return nil, fmt.Errorf("listing routes: %w", err)
+			if routes, err = k.routes(f.af(), p.route(f), netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE); err != nil {
+				return nil, err
 			}
 		} else {
 			steps = append(steps, func() error { return k.route.RuleAdd(p.rule(f)) })

@@ -129,8 +129,10 @@ func (p pod) began(t *testing.T, want string) {
 		first = kubectl(t, "logs", "-n", p.namespace, p.name, "-c", "app")
 		return Expect(first != "", "%v has logged nothing", p)
 	})
-	inits := append(p.status(t).InitContainerStatuses, containerStatus{})
-	Must(t, Expect(first == want && inits[0].RestartCount == 0, "the first connection of %v got %q, want %q; its validation failed %d times", p, first, want, inits[0].RestartCount))
+	Must(t, Expect(first == want, "the first connection of %v got %q, want %q", p, first, want))
+	for _, init := range p.status(t).InitContainerStatuses {
+		Must(t, Expect(init.RestartCount == 0, "an init container of %v failed %d times", p, init.RestartCount))
+	}
 }
 
 // gets waits until a new connection from the pod gets this reply.

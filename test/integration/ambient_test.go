@@ -143,3 +143,10 @@ func TestAgentWithoutTheHostsProcesses(t *testing.T) {
 		return errors.Join(Expect(agent.Exited(), "it runs"), contains(n.Log(), "ambient mode needs", "/host/proc"))
 	})
 }
+
+func TestASelectorForEveryPodSparesZtunnel(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(Env{"AMBIENT_ENABLEMENT_SELECTOR": "- podSelector: {}"})
+	Must(t, n.NewPod(n.System, Spec{Name: "ztunnel-abcde"}).Add().Is(Free))
+	refused(t, n.NewPod(n.Namespace(false), Spec{Name: "ztunnel-abcde"}).Call(Call{}), 11, "no ztunnel")
+}

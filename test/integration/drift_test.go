@@ -2,9 +2,12 @@ package integration
 
 import (
 	"errors"
+	"os"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	. "istio-cni/test/internal/fixture"
 )
@@ -70,4 +73,31 @@ func TestAHealthyNodeCostsNoWritesAndNoPrograms(t *testing.T) {
 		time.Sleep(9 * time.Second)
 		Must(t, Expect(observe() == before && n.Requests() == requests, "a sweep did some work. Before:\n%s\nafter:\n%s", before, observe()))
 	})
+}
+
+func TestAnIPv6PodThatGainsAnIPv4AddressStaysCaptured(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(sidecarOnly)
+	pod := n.NewPod(n.Namespace(false), Spec{Sidecar: true, Families: []int{6}}).Add().Run()
+	ip(t, pod.NS, "link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0")
+	flush(t, pod.NS)
+	Eventually(t, afterSweep, is(pod, Sidecar))
+}
+
+func TestOtherProgramsOnTheNodeHoldNoPodUp(t *testing.T) {
+	n := newNode(t)
+	Run(t, n.NS, "", "iptables-legacy", "--wait", "-t", "nat", "-N", "ISTIO_OUTPUT")
+	meshNode(n, Backends["iptables-legacy"], Env{"HEALTH_PORT": "tcp://10.97.0.9:80"})
+
+	// The next sweep has to read the node's rules, and waits for the lock.
+	lock, err := os.Create(n.HostRoot() + "/run/xtables.lock")
+	Must(t, err)
+	defer func() { _ = lock.Close() }()
+	Must(t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	Run(t, n.NS, "", "iptables-legacy", "--wait", "-t", "nat", "-N", "KUBE-SERVICES")
+	time.Sleep(9 * time.Second)
+	sidecar, plain := sidecarPod(n, nil), plainPod(n)
+	cached(t, sidecar, plain)
+	n.CutAPI() // so that only the agent can answer
+	Must(t, errors.Join(sidecar.Add().Is(Sidecar), plain.Add().Is(Free)))
 }

@@ -87,3 +87,11 @@ func TestDamagedRecordsAreNotTrusted(t *testing.T) {
 	Eventually(t, soon, enrolled(pod, n.StartZtunnel()))
 	Must(t, contains(n.Log(), "ignoring a sandbox record"))
 }
+
+func TestALostSandboxIsNotTakenForNone(t *testing.T) {
+	n := newNode(t)
+	_, _, pod := meshNode(n)
+	pod.Must(Call{Verb: "DEL"})
+	pod.NewSandbox().Spawn(pod.NS, "0::/a-shape-that-we-do-not-know")
+	Eventually(t, 4*afterSweep, func() error { return says(n.Operator("status"), 1, pod.String()+" ambient unknown") })
+}

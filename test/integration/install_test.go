@@ -18,11 +18,6 @@ func installed(n *Node, a *Agent) func() error {
 	return func() error { return errors.Join(n.Installed(), a.Ready()) }
 }
 
-func uninstall(n *Node, a *Agent) {
-	n.API(n.T, "DELETE", n.DaemonSet(), nil)
-	a.Stop()
-}
-
 func unchanged(path, text string) error {
 	return Expect(Read(path) == text, "%s holds %q, want %q", path, Read(path), text)
 }
@@ -40,36 +35,6 @@ func files(n *Node) (all string) {
 
 func runtimeVersion(n *Node, version string) {
 	n.API(n.T, "PATCH", "/api/v1/nodes/"+n.Name+"/status", Object{"status": Object{"nodeInfo": Object{"containerRuntimeVersion": version}}})
-}
-
-func TestUninstallRestoresTheDirectoryExactly(t *testing.T) {
-	type layout struct {
-		file, text string
-		env        Env
-	}
-	const single = "{\r\n\t\"cniVersion\": \"0.4.0\", \"name\": \"pods\", \"type\": \"bridge\"\r\n}"
-	subtests(t, map[string]layout{
-		"conflist":     {"05-a.conflist", strings.ReplaceAll(Primary, "\n", "\r\n"), nil},
-		"single conf":  {"05-a.conf", single, nil},
-		"json":         {"05-a.json", single, nil},
-		"owned copy":   {"05-a.conflist", Primary, Env{"ISTIO_OWNED_CNI_CONFIG": "true"}},
-		"owned single": {"05-a.conf", single, Env{"ISTIO_OWNED_CNI_CONFIG": "true", "ISTIO_OWNED_CNI_CONF_FILENAME": "01-x.conflist"}},
-		"drop-in":      {"05-a.conflist", Primary, Env{"CNI_DROP_IN": "true"}},
-		"pinned":       {"05-a.conflist", Primary, Env{"CNI_CONF_NAME": "05-a.conflist"}},
-	}, func(t *testing.T, n *Node, l layout) {
-		runtimeVersion(n, "containerd://2.1.0")
-		Write(t, n.ConfDir+"/"+l.file, l.text)
-		Must(t, os.Chmod(n.ConfDir+"/"+l.file, 0o640))
-		before := files(n)
-		agent := n.StartAgent(l.env)
-		config, pod := n.Config(), sidecarPod(n, nil)
-		Must(t, errors.Join(Expect(config["name"] == "pods" && len(n.Chain()) == 2, "the chain is %v", n.Chain()), unchanged(n.Conflist, Primary)))
-		Must(t, pod.Add().Is(Sidecar))
-
-		uninstall(n, agent)
-		Must(t, errors.Join(Expect(files(n) == before, "the directory holds\n%s", files(n)), unchanged(n.RunDir+"/istio-cni-kubeconfig", "")))
-		pod.Must(Call{Verb: "DEL", Config: config})
-	})
 }
 
 func TestInstallerAgainstItsPrimary(t *testing.T) {
@@ -157,44 +122,6 @@ func TestWrongDirectoryNamesThePlatform(t *testing.T) {
 	finding(t, n, "directories", "global.platform=microk8s")
 }
 
-func TestUpgradeAndUninstallAreToldApart(t *testing.T) {
-	type exit struct {
-		before     func(*Node)
-		uninstalls bool
-	}
-	placement := func(spec Object) func(*Node) {
-		return func(n *Node) {
-			n.API(n.T, "PATCH", n.DaemonSet(), Object{"spec": Object{"template": Object{"spec": spec}}})
-		}
-	}
-	affinity := func(operator string) func(*Node) {
-		return placement(Object{"affinity": Object{"nodeAffinity": Object{"requiredDuringSchedulingIgnoredDuringExecution": Object{
-			"nodeSelectorTerms": []Object{{"matchExpressions": []Object{{"key": "mesh", "operator": operator}}}}}}}})
-	}
-	subtests(t, map[string]exit{
-		"upgrade":            {func(*Node) {}, false},
-		"API server silent":  {(*Node).CutAPI, false},
-		"still has affinity": {affinity("DoesNotExist"), false},
-		"lost affinity":      {affinity("Exists"), true},
-		"other nodes":        {placement(Object{"nodeSelector": Object{"pool": "other"}}), true},
-		"being deleted":      {func(n *Node) { n.API(n.T, "DELETE", n.DaemonSet()+"?propagationPolicy=Foreground", nil) }, true},
-	}, func(t *testing.T, n *Node, e exit) {
-		agent, z, pod := meshNode(n)
-		e.before(n)
-		agent.Stop()
-		Must(t, errors.Join(Expect((Read(n.Conflist) == Primary) == e.uninstalls, "the conflist is %s", Read(n.Conflist)), enrolled(pod, z)()))
-	})
-}
-
-func TestUninstallReleasesPodsWhenAsked(t *testing.T) {
-	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
-		agent, z, pod := meshNode(n, backend, Env{"RELEASE_PODS_ON_UNINSTALL": "true"})
-		uninstall(n, agent)
-		host := netState(t, n.NS)
-		Must(t, errors.Join(released(pod, z)(), Expect(!strings.Contains(host, "169.254.7.127"), "the node still has\n%s", host)))
-	})
-}
-
 func TestDropIn(t *testing.T) {
 	n := newNode(t)
 	n.StartAgent().Stop()
@@ -243,4 +170,32 @@ func TestUntaintWaitsForZtunnelAndSparesOtherTaints(t *testing.T) {
 	Must(t, contains(taints(), "cni.istio.io/not-ready"))
 	n.StartZtunnel()
 	Eventually(t, soon, func() error { return Expect(taints() == "[{other}]", "the taints are %s", taints()) })
+}
+
+func TestPrimaryThatGoesFromConfToConflist(t *testing.T) {
+	n := newNode(t)
+	const old = `{"cniVersion":"0.3.1","name":"pods","type":"old"}`
+	Must(t, os.Remove(n.Conflist))
+	Write(t, n.ConfDir+"/10-pods.conf", old)
+	agent := n.StartAgent()
+	// File times move in ticks of several milliseconds.
+	time.Sleep(50 * time.Millisecond)
+	Write(t, n.Conflist, Primary)
+	Eventually(t, soon, func() error {
+		return errors.Join(installed(n, agent)(), contains(JSON(n.Chain()), "bridge"), unchanged(n.ConfDir+"/10-pods.conf.superseded", old))
+	})
+}
+
+func TestFirstFileThatNoRuntimeCanUse(t *testing.T) {
+	n := newNode(t)
+	Write(t, n.ConfDir+"/05-first.conflist", `{"cniVersion":"1.0.0","name":"x","type":"bridge"}`)
+	before := files(n)
+	agent := n.LaunchAgent()
+	unready(t, agent, "05-first.conflist", "lists no plugins")
+	Must(t, Expect(files(n) == before, "the directory holds\n%s", files(n)))
+
+	// CRI-O passes over a broken file, so the next one needs the plugin.
+	Write(t, n.ConfDir+"/05-first.conflist", "{")
+	Eventually(t, afterSweep, func() error { return contains(Read(n.Conflist), "istio-cni") })
+	unready(t, agent, "05-first.conflist is not a usable")
 }

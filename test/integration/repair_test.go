@@ -59,3 +59,25 @@ func TestRepairByLabelOrDeletion(t *testing.T) {
 		Must(t, Expect(!acted(otherFailure), "a pod that failed for another reason was acted on"))
 	})
 }
+
+// After a reboot a pod's status has its old address, which may be another pod's by now.
+func TestAStaleAddressDoesNoLastingHarm(t *testing.T) {
+	n := newNode(t)
+	heirOf := func(old *Pod, spec Spec) *Pod {
+		heir := n.NewPod("kube-system", spec)
+		old.DestroySandbox()
+		heir.IPs, old.IPs = old.IPs, heir.IPs
+		return heir.NewSandbox()
+	}
+	running, failed, failedToo := sidecarPod(n, nil).Run(), failValidation(sidecarPod(n, nil), true, 126), failValidation(sidecarPod(n, nil), true, 126)
+	ambient := ambientPod(n).Run()
+	untouched, mistaken, ownRules, probed := heirOf(running, Spec{}), heirOf(failed, Spec{}), heirOf(failedToo, Spec{}), heirOf(ambient, Spec{}).Run()
+	asIstio(t, ownRules.NS, "iptables-nft", "sidecar-pod", ownRules)
+	before := netState(t, ownRules.NS)
+	n.StartAgent()
+
+	// This one cannot be told from the pod's own sandbox, until that appears.
+	Eventually(t, soon, is(mistaken, Sidecar))
+	failed.NewSandbox().Add()
+	Must(t, errors.Join(mistaken.Is(Free), untouched.Is(Free), probed.Is(Free), Expect(netState(t, ownRules.NS) == before, "istio-init's rules were changed")))
+}

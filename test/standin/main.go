@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -21,11 +22,11 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	// With no role it is the pause container.
-	switch args := append(os.Args[1:], "", ""); args[0] {
+	switch flag.Parse(); flag.Arg(0) {
 	case "app":
-		app(ctx, args[1])
+		app(ctx, flag.Arg(1))
 	case "get":
-		fmt.Print(get(args[1]))
+		fmt.Print(get(flag.Arg(1)))
 		return
 	case "validate":
 		validate()

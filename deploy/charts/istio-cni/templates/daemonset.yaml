@@ -31,6 +31,7 @@ spec:
         {{- mergeOverwrite $annotations $v.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: istio-cni
+      enableServiceLinks: false
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: {{ int $v.terminationGracePeriodSeconds }}
       {{- if $v.ambient.shareHostNetworkNamespace }}
