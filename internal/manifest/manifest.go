@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -48,10 +49,21 @@ func decode(data []byte) (docs []object, err error) {
 			return nil, fmt.Errorf("document %d: %w", len(docs)+1, err)
 		case len(doc) > 0 && text(doc, "kind") == "":
 			return nil, fmt.Errorf("document %d has no kind, so it is not a Kubernetes object", len(docs)+1)
+		case len(doc) > 0 && misspelt(text(doc, "kind")):
+			return nil, fmt.Errorf("document %d has the kind %q, which Kubernetes would not know", len(docs)+1, text(doc, "kind"))
 		case len(doc) > 0:
 			docs = append(docs, doc)
 		}
 	}
+}
+
+var kindPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9-]*$`)
+
+// misspelt catches what would otherwise be passed over as some custom kind.
+func misspelt(kind string) bool {
+	return !kindPattern.MatchString(kind) || slices.ContainsFunc([]string{"Pod", "Namespace", "List"}, func(known string) bool {
+		return kind != known && strings.EqualFold(kind, known)
+	})
 }
 
 func text(o object, path ...string) string {

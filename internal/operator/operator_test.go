@@ -81,6 +81,8 @@ func TestBadManifestsAreNamed(t *testing.T) {
 	for text, cause := range map[string]string{
 		"kind: Pod\n\tspec: {}": "line 2",
 		"- a list":              "not a Kubernetes object",
+		"kind: namespace":       `the kind "namespace"`,
+		"kind: Pod.":            `the kind "Pod."`,
 		"spec: {}":              "no kind",
 		strings.Replace(deployment, `"5432"`, "5432", 1):    "put it in quotes",
 		deployment + "#" + strings.Repeat("padding", 5<<20): "larger than the limit",
