@@ -29,6 +29,7 @@ demo: build ## Capture four pods on a private node (root)
 test: build race ## Run the unit and integration tests (root)
 	@tools/setup node chart
 	$(TEST) -timeout 15m -parallel 6 ./cmd/... ./internal/... ./pkg/... ./test/integration
+	cd tools/image && $(TEST) ./...
 
 e2e: image ## Install the chart on a real kubelet and run real pods (root)
 	@tools/setup node chart kubelet

@@ -23,6 +23,7 @@ func main() {
 	only := flag.String("backend", "", "measure this back end alone")
 	flag.Parse()
 	Main(func(t T) int {
+		fmt.Println("This takes a few minutes. Each time is also given as a multiple of a plugin that does nothing.")
 		cluster := StartCluster(t, WithoutControllers)
 		if *growth {
 			measureGrowth(t, cluster)

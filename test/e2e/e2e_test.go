@@ -205,5 +205,6 @@ func (s *story) taintedK3s(t *testing.T) {
 	taints, _ = live.taints()
 	says(t, taints, "[{other}]")
 	says(t, Read(confDir+"/10-pods.conflist"), "istio-cni")
+	says(t, operator(t, "doctor"), "No problems found.")
 	uninstall(t, confDir+"/10-pods.conflist")
 }

@@ -81,6 +81,7 @@ func (p pod) sidecar(t T, target string) pod {
 	validation, proxy := container("istio-validation", "validate"), container("istio-proxy", "proxy", "sidecar")
 	validation["securityContext"] = Object{"runAsUser": 1337, "runAsGroup": 1337}
 	proxy["securityContext"], proxy["restartPolicy"] = validation["securityContext"], "Always"
+	proxy["startupProbe"] = Object{"tcpSocket": Object{"port": 15021}, "periodSeconds": 1, "failureThreshold": 60}
 	return p.create(t, Object{"sidecar.istio.io/status": "{}"}, Object{"initContainers": []Object{validation, proxy}, "containers": []Object{container("app", "app", target)}})
 }
 

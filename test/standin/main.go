@@ -33,6 +33,9 @@ func main() {
 		return
 	case "proxy":
 		must(proxy{name: "envoy"}.start(ctx))
+		ready, err := net.Listen("tcp", ":15021")
+		must(err)
+		serve(ctx, ready, func(*net.TCPConn) {})
 	case "ztunnel":
 		ztunnel.Start("/var/run/ztunnel/ztunnel.sock", servePods(ctx))
 	}
