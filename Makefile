@@ -57,7 +57,7 @@ lint: ## Run go vet and golangci-lint
 image: build ## Write dist/install-cni.tar; with PUSH=1, also push HUB/install-cni:VERSION
 	@tools/setup image
 	@mkdir -p dist
-	.tools/bin/image -name '$(HUB)/install-cni:$(VERSION)' -bin bin -out dist/install-cni.tar $(if $(PUSH),-push)
+	.tools/bin/image -name '$(HUB)/install-cni:$(VERSION)' -bin bin -out dist/install-cni.tar $(if $(filter 1 true yes,$(PUSH)),-push)
 
 dist: image ## Write the release's archives, chart and checksums to dist/
 	@tools/setup chart

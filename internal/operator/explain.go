@@ -55,7 +55,7 @@ func explainCommand() *cobra.Command {
 	f := cmd.Flags()
 	f.StringVarP(&e.file, "filename", "f", "", "YAML or JSON manifest with pods or workloads, or - for standard input")
 	f.StringVarP(&e.namespace, "namespace", "n", "default", "namespace of pods that name none")
-	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil, "labels of a namespace that is not in the file, as key=value")
+	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil, "labels of the pods' namespace, as key=value; they beat those of a Namespace in the file")
 	f.StringSliceVar(&e.podIPs, "pod-ip", nil, "addresses of the pods in the file; unset, those in their status, or one of the connection's family")
 	f.StringVar(&e.to, "to", "", "trace a connection from the pod to IP:PORT")
 	f.Uint16Var(&e.inbound, "inbound", 0, "trace a connection to this port of the pod")
@@ -144,6 +144,9 @@ func (e *explainer) pods(cmd *cobra.Command, args []string) (pods []agentapi.Exp
 			pods[i].Addresses = []netip.Addr{netip.MustParseAddr("192.0.0.8")}
 			if e.conn.To.Addr().Is6() || e.conn.From.Is6() {
 				pods[i].Addresses[0] = netip.MustParseAddr("100::8")
+				if s := pods[i].Capture.Sidecar; s != nil && !s.DualStack {
+					pods[i].Warnings = append(pods[i].Warnings, "this assumes that the pod has only IPv6; for a dual-stack pod, give both addresses to --pod-ip")
+				}
 			}
 		}
 	}
@@ -220,9 +223,13 @@ func (e *explainer) describe(p *page, pod agentapi.Explanation, verdict *redirec
 		}
 		return nil
 	}
-	p.line("Lands on:\t%s", map[uint16]string{0: "its target, directly", 15001: "15001, the proxy's outbound port",
+	lands := "Lands on"
+	if pod.State == agentapi.Uncaptured || pod.State == agentapi.Unknown || pod.State == agentapi.Waiting {
+		lands = "Would land on"
+	}
+	p.line("%s:\t%s", lands, map[uint16]string{0: "its target, directly", 15001: "15001, the proxy's outbound port",
 		15006: "15006, the proxy's inbound port", 15053: "15053, the proxy's DNS port"}[verdict.Port])
-	p.line("Decided by:\t%s", withValue(verdict.Why, pod.Annotations))
+	p.line("Decided by:\t%s", withValue(verdict.Why, pod))
 	if verdict.Rule != "" {
 		p.line("Rule:\t%.300s", verdict.Rule)
 	}
@@ -230,9 +237,11 @@ func (e *explainer) describe(p *page, pod agentapi.Explanation, verdict *redirec
 }
 
 // withValue adds its value to the name of an annotation.
-func withValue(why string, annotations map[string]string) string {
-	value, set := annotations[why]
+func withValue(why string, pod agentapi.Explanation) string {
+	value, set := pod.Annotations[why]
 	switch {
+	case pod.Edited && strings.Contains(why, "istio.io/"):
+		return why + ", as it was when the sandbox was made"
 	case set:
 		return fmt.Sprintf("%s: %.200q", why, value)
 	case why == annotation.DNSCapture:

@@ -31,6 +31,8 @@ type Record struct {
 	Sidecar *redirect.Sidecar `json:"sidecar,omitempty"`
 	// Ambient says that the sandbox may hold ambient rules.
 	Ambient bool `json:"ambient,omitempty"`
+	// Guessed says that it was found by its address alone, and may be another pod's.
+	Guessed bool `json:"guessed,omitempty"`
 }
 
 // Store is the records of one run directory, by the pod's UID in the API.

@@ -102,6 +102,8 @@ type Explanation struct {
 	Capture     redirect.Capture  `json:"capture,omitzero"`
 	Addresses   []netip.Addr      `json:"addresses,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
+	// Edited says that Capture was fixed before the annotations last changed.
+	Edited bool `json:"edited,omitempty"`
 }
 
 // NodeStatus is what the agent knows of its node.

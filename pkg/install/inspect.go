@@ -79,6 +79,11 @@ func (i *Installer) Inspect() (findings []agentapi.Finding) {
 	if dropIn, _ := first.dropInPath(); home != "" && home != dropIn && !slices.ContainsFunc(first.list.plugins, first.list.isOurs) {
 		add("install", "Unset cniConfFileName, or remove the file that sorts first.", "The runtime uses %s, which lacks the plugin; our entry is in %s.", first.path, home)
 	}
+	if original, wrapped := wrappedFrom(first.path); wrapped {
+		if newer := strings.TrimSuffix(original, filepath.Ext(original)) + listExt; slices.Contains(files, newer) {
+			add("install", "If the primary CNI now writes the second, delete the first.", "%s, which we made from %s, keeps the runtime from using %s.", first.path, original, newer)
+		}
+	}
 	if len(first.list.plugins) > 0 {
 		primary := filepath.Base(typeOf(first.list.text(first.list.plugins[0])))
 		if _, err := os.Lstat(filepath.Join(settings.HostBin, primary)); err != nil {

@@ -183,8 +183,6 @@ func (i *Installer) removals(files []string, others []edit) (edits []edit) {
 			edits = append(edits, edit{path: path, data: rest.data, mode: n.mode, from: n})
 		case slices.Contains(files, original):
 			edits = append(edits, edit{path: path})
-		case superseded(path):
-			edits = append(edits, edit{path: original + ".superseded", data: single, mode: n.mode}, edit{path: path})
 		default:
 			edits = append(edits, edit{path: original, data: single, mode: n.mode}, edit{path: path})
 		}

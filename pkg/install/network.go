@@ -83,15 +83,6 @@ func parseNetwork(path string) (*network, error) {
 	return n, err
 }
 
-// superseded reports that the primary has written x.conflist since we wrapped its x.conf. It will
-// have tried to remove x.conf, and our list would otherwise stay ahead of its new one.
-func superseded(path string) bool {
-	original, wrapped := wrappedFrom(path)
-	ours, err := os.Stat(path)
-	theirs, missing := os.Stat(strings.TrimSuffix(original, filepath.Ext(original)) + listExt)
-	return wrapped && err == nil && missing == nil && theirs.ModTime().After(ours.ModTime())
-}
-
 func (i *Installer) isCopy(path string) bool {
 	var last netconf.Entry
 	if n, err := readNetwork(path); err == nil && len(n.list.plugins) > 0 {
@@ -103,7 +94,7 @@ func (i *Installer) isCopy(path string) bool {
 // primary reads the config that the runtime would use if our own copy were not there. If the first
 // file stays broken, containerd starts no pod but CRI-O uses the next, which comes with the error.
 func (i *Installer) primary(files []string) (*network, error) {
-	files = slices.DeleteFunc(slices.Clone(files), func(path string) bool { return i.isCopy(path) || superseded(path) })
+	files = slices.DeleteFunc(slices.Clone(files), i.isCopy)
 	if pinned := i.set.ConfName; pinned != "" && pinned != i.set.OwnedName {
 		// Like Istio, accept x.conf for x.conflist and the other way round.
 		names := []string{pinned, pinned + listExt, pinned + "list", strings.TrimSuffix(pinned, "list"), strings.TrimSuffix(pinned, "list") + listExt}
@@ -118,7 +109,8 @@ func (i *Installer) primary(files []string) (*network, error) {
 		return nil, fmt.Errorf("waiting for the primary CNI to write a network config into %s. %s", i.set.ConfDir, i.directoryAdvice())
 	}
 	n, err := readNetwork(files[0])
-	if info, _ := os.Stat(files[0]); info == nil || time.Since(info.ModTime()) > calm {
+	// A copy or a drop-in file of the first network must outlast the break.
+	if info, _ := os.Stat(files[0]); !i.set.Owned && !i.set.DropIn && (info == nil || time.Since(info.ModTime()) > calm) {
 		for next := 1; n == nil && next < len(files); next++ {
 			n, _ = readNetwork(files[next])
 		}

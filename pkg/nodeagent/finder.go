@@ -135,6 +135,7 @@ func (f *finder) byMount(ips []netip.Addr, free func(netns.ID) bool) *sandbox {
 	entries, _ := os.ReadDir(f.mounts)
 	for _, entry := range entries {
 		if s := f.open(filepath.Join(f.mounts, entry.Name()), ips, func(id netns.ID) bool { return !inUse[id] && free(id) }); s != nil {
+			s.Path = "/var/run/netns/" + entry.Name()
 			return s
 		}
 	}

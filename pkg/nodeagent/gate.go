@@ -20,6 +20,7 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/zds"
 )
 
 // A gate is an NRI plugin that holds back a mesh pod's containers until the pod is captured, even
@@ -100,7 +101,8 @@ func (g *gate) Synchronize(_ context.Context, pods []*api.PodSandbox, _ []*api.C
 	for _, pod := range pods {
 		// The list includes the stopped sandboxes of deleted pods, which are not worth a request each.
 		if g.agent.cache.PodNamed(pod.GetNamespace(), pod.GetName()) != nil {
-			g.start(pod, "")
+			// A pod that this fails for is the reconciler's to report.
+			g.running.Go(func() { _ = g.capture(pod, "") })
 		}
 	}
 	return nil, nil
@@ -108,19 +110,21 @@ func (g *gate) Synchronize(_ context.Context, pods []*api.PodSandbox, _ []*api.C
 
 // RunPodSandbox never fails, because some versions of containerd then leak the sandbox.
 func (g *gate) RunPodSandbox(_ context.Context, pod *api.PodSandbox) error {
-	g.start(pod, "NRI")
+	g.start(pod)
 	return nil
 }
 
 // CreateContainer refuses the container unless its pod is captured or outside the mesh.
 func (g *gate) CreateContainer(_ context.Context, pod *api.PodSandbox, _ *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
-	try, err := g.start(pod, "NRI"), errors.New("the agent has not finished capturing it")
-	select {
-	case <-try.done:
-		err = try.err
-	case <-time.After(cmp.Or(g.timeout(), stub.DefaultRequestTimeout)/2 - 20*time.Millisecond):
-		if obj := g.agent.cache.PodNamed(pod.GetNamespace(), pod.GetName()); obj != nil && g.agent.set.Mesh.Ambient && !g.agent.ztunnel.Ready() {
-			err = fmt.Errorf("%w, and no ztunnel is connected", err)
+	try, err := g.start(pod), errors.New("the agent has not finished capturing it")
+	if g.cachedMode(pod) == mesh.Ambient && !g.agent.ztunnel.Ready() {
+		// Waiting would hold up every other container, ztunnel's own among them.
+		err = zds.ErrNoZtunnel
+	} else {
+		select {
+		case <-try.done:
+			err = try.err
+		case <-time.After(cmp.Or(g.timeout(), stub.DefaultRequestTimeout)/2 - 20*time.Millisecond):
 		}
 	}
 	if err != nil {
@@ -129,8 +133,18 @@ func (g *gate) CreateContainer(_ context.Context, pod *api.PodSandbox, _ *api.Co
 	return nil, nil, nil
 }
 
+// cachedMode takes no lock and makes no request. It is empty for a pod that the agent has not heard of.
+func (g *gate) cachedMode(pod *api.PodSandbox) mesh.Mode {
+	obj, namespace := g.agent.cache.PodNamed(pod.GetNamespace(), pod.GetName()), g.agent.cache.Namespace(pod.GetNamespace())
+	if obj == nil || namespace == nil || !obj.Mesh().Is(pod.GetUid()) {
+		return ""
+	}
+	plan, _ := g.agent.set.Mesh.Decide(obj.Mesh(), namespace.Labels)
+	return plan.Mode
+}
+
 // start joins the sandbox's attempt, or begins one.
-func (g *gate) start(pod *api.PodSandbox, cause string) *attempt {
+func (g *gate) start(pod *api.PodSandbox) *attempt {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	try := g.attempts[pod.GetId()]
@@ -138,7 +152,7 @@ func (g *gate) start(pod *api.PodSandbox, cause string) *attempt {
 		try = &attempt{done: make(chan struct{})}
 		g.attempts[pod.GetId()] = try
 		g.running.Go(func() {
-			try.err = g.capture(pod, cause)
+			try.err = g.capture(pod, "NRI")
 			g.mu.Lock()
 			delete(g.attempts, pod.GetId())
 			g.mu.Unlock()
@@ -153,6 +167,9 @@ func (g *gate) capture(pod *api.PodSandbox, cause string) error {
 	sb := agentapi.Sandbox{Namespace: pod.GetNamespace(), Name: pod.GetName(), UID: pod.GetUid(), ContainerID: pod.GetId()}
 	namespaces := pod.GetLinux().GetNamespaces()
 	at := slices.IndexFunc(namespaces, func(ns *api.LinuxNamespace) bool { return ns.GetType() == "network" })
+	if mode := g.cachedMode(pod); at < 0 && (mode == mesh.Ambient || mode == mesh.Sidecar) {
+		return errors.New("the runtime did not name its network namespace")
+	}
 	// A pod on the host's network has no namespace of its own.
 	if at < 0 || a.set.Mesh.IsOwn(sb.Namespace, sb.Name) || slices.Contains(a.set.Mesh.ExcludeNamespaces, sb.Namespace) {
 		return nil

@@ -33,7 +33,7 @@ func (a *agent) locate(ctx context.Context, p *pod, search bool) {
 		recorded = a.reopen(ctx, p)
 	}
 	ips := p.obj.IPs()
-	if !search || len(ips) == 0 || p.sandbox != nil && len(common(ips, p.sandbox.addrs)) > 0 {
+	if !search || len(ips) == 0 || p.sandbox != nil && !p.sandbox.Guessed && len(common(ips, p.sandbox.addrs)) > 0 {
 		return
 	}
 	if wait := afterDel - time.Since(p.released); wait > 0 {
@@ -61,11 +61,12 @@ func (a *agent) locate(ctx context.Context, p *pod, search bool) {
 	if s == nil {
 		return
 	}
-	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, IPs: common(ips, s.addrs)}}
+	r := record.Record{Sandbox: agentapi.Sandbox{Namespace: p.obj.Namespace, Name: p.obj.Name, Path: s.Path, IPs: common(ips, s.addrs)}}
 	// The kernel gives a dead namespace's number to the next one.
 	if recorded != nil && recorded.NS == s.kernel.NS.ID && len(common(recorded.IPs, s.addrs)) > 0 {
 		r = *recorded
 	}
+	r.Guessed = s.Guessed
 	a.attach(ctx, p, r, s)
 	// Istio, or an agent whose records are lost, may have enrolled it.
 	if found, err := s.kernel.HasAmbientRouting(); err == nil && found {
@@ -106,7 +107,7 @@ func (a *agent) guess(ctx context.Context, p *pod) *sandbox {
 	if s == nil {
 		return nil
 	}
-	s.kernel.Backend, s.guessed = a.backend, true
+	s.kernel.Backend, s.Guessed = a.backend, true
 	if drift, err := s.kernel.Check(ctx, plan.Capture); err != nil || drift != redirect.Missing {
 		s.close()
 		return nil

@@ -61,8 +61,6 @@ type sandbox struct {
 	applied redirect.Capture
 	// dirty says that it may hold rules, which must go if the pod is outside the mesh.
 	dirty bool
-	// guessed says that it may be another pod's. It is not recorded, and its rules go when we let go of it.
-	guessed bool
 }
 
 // openSandbox takes ownership of ns, even when it fails.
@@ -152,7 +150,7 @@ func (a *agent) attach(ctx context.Context, p *pod, r record.Record, s *sandbox)
 }
 
 // detach lets go of all that keeps the pod's sandbox alive. Its rules stay: if anything still runs
-// there, it is better cut off than uncaptured.
+// there, it is better cut off than uncaptured. A guessed sandbox may be a bystander's, so it loses them.
 func (a *agent) detach(ctx context.Context, p *pod) {
 	a.withdraw(ctx, p)
 	s := p.sandbox
@@ -163,7 +161,7 @@ func (a *agent) detach(ctx context.Context, p *pod) {
 	if s == nil {
 		return
 	}
-	if s.guessed && a.ownerOf(s.NS).uid == p.uid {
+	if s.Guessed && a.ownerOf(s.NS).uid == p.uid {
 		if err := s.kernel.Remove(ctx); err != nil {
 			a.log.Warn("cannot remove the rules from a sandbox that may be another pod's", "pod", p.uid, "error", err)
 		}
@@ -189,9 +187,6 @@ func (a *agent) withdraw(ctx context.Context, p *pod) {
 }
 
 func (a *agent) save(p *pod) {
-	if p.sandbox.guessed {
-		return
-	}
 	if err := a.records.Save(p.uid, p.sandbox.Record); err != nil {
 		a.log.Warn("cannot record the sandbox, so a restart will have to search for it", "pod", nameOf(p.obj), "error", err)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 
 	"istio-cni/internal/version"
@@ -84,7 +85,8 @@ func (a *agent) explain(ctx context.Context, namespace, name string) agentapi.Re
 	plan, _ := a.decide(p)
 	e := &agentapi.Explanation{PodStatus: a.inspect(ctx, p), Capture: plan.Capture, Addresses: obj.IPs(), Annotations: obj.Annotations}
 	if p.sandbox != nil {
-		e.Addresses = p.sandbox.addrs
+		current, _ := a.set.Mesh.Decide(p.obj.Mesh(), p.namespace.Labels)
+		e.Addresses, e.Edited = p.sandbox.addrs, !reflect.DeepEqual(p.withFamily(current.Capture.Sidecar), plan.Capture.Sidecar)
 	}
 	return agentapi.Reply{Pod: e}
 }

@@ -23,10 +23,8 @@ type network struct {
 	alias  bool         // ::6
 }
 
-// networkOf describes a usual pod with these addresses.
-func networkOf(addrs []netip.Addr) network {
-	return network{addrs: addrs, ipv6: slices.ContainsFunc(addrs, netip.Addr.Is6)}
-}
+// networkOf describes a usual pod with these addresses, which has ::1 and a link-local address too.
+func networkOf(addrs []netip.Addr) network { return network{addrs: addrs, ipv6: true} }
 
 func (k *kernel) network() (n network, err error) {
 	list, err := consistent(func() ([]netlink.Addr, error) { return k.route.AddrList(nil, netlink.FAMILY_ALL) })

@@ -57,6 +57,8 @@ func TestChartOnEachPlatform(t *testing.T) {
 		"--set repair.enabled=false":                               {"!/host/proc", "!SYS_PTRACE"},
 		"--set repair.repairPods=false,repair.deletePods=true":     {`"verbs":["delete"]`},
 		"--set untaintNode=true,nri.enabled=true":                  {`"resources":["nodes"],"verbs":["get","patch"]`, `"path":"/var/run/nri"`},
+		"--set global.networkPolicy.enabled=true":                  {`"kind":"NetworkPolicy"`, `"port":15014`},
+		"--set image=a/b,cni.hub=c,cni.image=hub/install-cni:1":    {`"hub/install-cni:1"`},
 		"--set cilium.probePolicy=true":                            {`"enableDefaultDeny":{"egress":false,"ingress":false}`, "169.254.7.127/32"},
 		"--set global.hub=hub,tag=1234567,env.MONITORING_PORT=999": {`"hub/install-cni:1234567"`, `"containerPort":999`},
 		"-f /run/proxy.yaml":                                       {`"MONITORING_HOST":"127.0.0.1"`, "kube-rbac-proxy", "!prometheus.io/scrape", "IstioCNINoZtunnel", `mesh: \"true\"`},
@@ -97,4 +99,23 @@ func TestChartRefusesBadValuesAndRestartsOnAChange(t *testing.T) {
 		err = errors.Join(err, contains(strings.ReplaceAll(help, "_", "-"), "--"+strings.ToLower(strings.ReplaceAll(name[1], "_", "-"))+" "))
 	}
 	Must(t, err)
+}
+
+func TestChartTakesANullForAnyValue(t *testing.T) {
+	t.Parallel()
+	var values Object
+	Must(t, yaml.Unmarshal([]byte(Read(chart+"/values.yaml")), &values))
+	var outer, inner []string
+	for key, value := range values {
+		outer = append(outer, key+"=null")
+		nested, _ := value.(Object)
+		for name := range nested {
+			inner = append(inner, key+"."+name+"=null")
+		}
+	}
+	for _, nulls := range []string{strings.Join(outer, ","), strings.Join(inner, ","), "cni." + strings.Join(outer, ",cni."), "cni=null"} {
+		out := Command(nil, nil, "", "helm", "template", chart, "--set", nulls, "--set", "platform=gke")
+		Must(t, says(out, 0, "localhost/install-cni:dev", "terminationGracePeriodSeconds: 30", `pods: "5000"`, "SYS_PTRACE", "EXCLUDE_NAMESPACES: kube-system"))
+		Must(t, Expect(!strings.Contains(out.Stdout, "<nil>"), "a null was printed:\n%s", out.Stdout))
+	}
 }

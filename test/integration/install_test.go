@@ -174,15 +174,26 @@ func TestUntaintWaitsForZtunnelAndSparesOtherTaints(t *testing.T) {
 
 func TestPrimaryThatGoesFromConfToConflist(t *testing.T) {
 	n := newNode(t)
-	const old = `{"cniVersion":"0.3.1","name":"pods","type":"old"}`
 	Must(t, os.Remove(n.Conflist))
-	Write(t, n.ConfDir+"/10-pods.conf", old)
-	agent := n.StartAgent()
-	// File times move in ticks of several milliseconds.
-	time.Sleep(50 * time.Millisecond)
+	Write(t, n.ConfDir+"/10-pods.conf", `{"cniVersion":"0.3.1","name":"pods","type":"bridge"}`)
+	n.StartAgent(sidecarOnly)
+	silent(t, n)
 	Write(t, n.Conflist, Primary)
-	Eventually(t, soon, func() error {
-		return errors.Join(installed(n, agent)(), contains(JSON(n.Chain()), "bridge"), unchanged(n.ConfDir+"/10-pods.conf.superseded", old))
+	finding(t, n, "install", "10-pods.conf.conflist", "keeps the runtime from using")
+}
+
+func TestABrokenPrimaryDoesNotChangeTheNetwork(t *testing.T) {
+	subtests(t, map[string]string{"copy": "ISTIO_OWNED_CNI_CONFIG", "drop-in": "CNI_DROP_IN"}, func(t *testing.T, n *Node, mode string) {
+		runtimeVersion(n, "cri-o://1.33.0")
+		Write(t, n.ConfDir+"/87-podman.conflist", strings.Replace(Primary, "pods", "podman", 1))
+		agent := n.StartAgent(Env{mode: "true"})
+		before := files(n)
+		Write(t, n.Conflist, "")
+		time.Sleep(5 * time.Second)
+		unready(t, agent, "10-pods.conflist is not a usable")
+		agent.Kill()
+		Write(t, n.Conflist, Primary)
+		Must(t, Expect(files(n) == before, "the directory holds\n%s", files(n)))
 	})
 }
 

@@ -33,6 +33,11 @@ func TestStatusAndExplain(t *testing.T) {
 		says(n.Operator("explain", "shop/missing"), 2, "has no pod shop/missing"),
 		says(n.Operator("explain", plain.String(), "--to", "example:80"), 2, "not an address and a port")))
 
+	sidecar.Patch("annotations", Object{traffic + "excludeOutboundPorts": "3306"})
+	Eventually(t, soon, func() error {
+		return says(n.Operator("explain", sidecar.String(), "--to", "10.96.0.10:5432"), 0, "its target", "excludeOutboundPorts, as it was when")
+	})
+
 	Must(t, z.Stop())
 	Eventually(t, soon, func() error {
 		return says(n.Operator("status"), 1, "0 connected", ambient.String()+" ambient unserved no ztunnel")

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"errors"
+	"strings"
 	"testing"
 
 	. "istio-cni/test/internal/fixture"
@@ -30,6 +31,15 @@ func TestRepairInPlace(t *testing.T) {
 		Eventually(t, soon, hasEvent(pod, "Repaired"))
 	}
 	Must(t, Expect(agent.Metric(`istio_cni_repair_pods_repaired_total{result="success",type="repair"}`) == 2, "two repairs were not counted"))
+
+	// Once it runs, its sandbox is known for its own, and keeps its rules to the end.
+	noProcess.Run()
+	Eventually(t, afterSweep, func() error {
+		record := Read(n.RunDir + "/sandboxes/" + noProcess.UID + ".json")
+		return Expect(strings.Contains(record, "sidecar") && !strings.Contains(record, "guessed"), "the record is %s", record)
+	})
+	noProcess.Must(Call{Verb: "DEL"})
+	Must(t, noProcess.Is(Sidecar))
 
 	Eventually(t, soon, hasEvent(failValidation(neverRestarts(n), false, 126), "NotCaptured", "Create it again"))
 	outOfScope := n.NewPod(early.Namespace, Spec{Sidecar: true, Labels: Object{"repair": "no"}}).Run()
@@ -74,10 +84,13 @@ func TestAStaleAddressDoesNoLastingHarm(t *testing.T) {
 	untouched, mistaken, ownRules, probed := heirOf(running, Spec{}), heirOf(failed, Spec{}), heirOf(failedToo, Spec{}), heirOf(ambient, Spec{}).Run()
 	asIstio(t, ownRules.NS, "iptables-nft", "sidecar-pod", ownRules)
 	before := netState(t, ownRules.NS)
-	n.StartAgent()
+	agent := n.StartAgent()
 
 	// This one cannot be told from the pod's own sandbox, until that appears.
-	Eventually(t, soon, is(mistaken, Sidecar))
+	Eventually(t, soon, hasEvent(failed, "Repaired"))
+	Must(t, mistaken.Is(Sidecar))
+	agent.Stop()
+	n.StartAgent()
 	failed.NewSandbox().Add()
 	Must(t, errors.Join(mistaken.Is(Free), untouched.Is(Free), probed.Is(Free), Expect(netState(t, ownRules.NS) == before, "istio-init's rules were changed")))
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -50,6 +51,8 @@ func (d dice) flow() (text, link string) {
 	who, place := d.one("app", "app", "proxy", "proxy-group", "uid-1337"), d.one("service", "external", "localhost", "pod", "net1-peer")
 	if d.IntN(3) == 0 {
 		who, place = "remote", d.one("pod", "net1")
+	} else if d.IntN(8) == 0 {
+		who, place = "kubelet", "pod"
 	}
 	if strings.HasPrefix(place, "net1") {
 		link = "net1"
@@ -64,6 +67,7 @@ func TestExplainAgreesWithRealPackets(t *testing.T) {
 	subtests(t, backends, func(t *testing.T, n *Node, backend redirect.Backend) {
 		d := dice{rand.New(rand.NewPCG(*seed, uint64(len(backend))))}
 		settings := mesh.Settings{Ambient: true, IPv6: true, Probe: redirect.DefaultProbeSource()}
+		ip(t, n.NS, "addr add "+settings.Probe.IPv4.String()+" dev lo", "addr add "+settings.Probe.IPv6.String()+" dev lo nodad")
 		for range 40 {
 			spec := d.spec()
 			var parsed mesh.Pod
@@ -82,7 +86,10 @@ func TestExplainAgreesWithRealPackets(t *testing.T) {
 				for range 30 {
 					text, link := d.flow()
 					f := probe.Flow(text)
-					want := plan.Capture.Trace(pod.IPs, redirect.Connection{Inbound: f.From != pod.NS, UDP: f.UDP, To: f.To, Interface: link,
+					if f.From == n.NS {
+						f.Source = map[int]netip.Addr{4: settings.Probe.IPv4, 6: settings.Probe.IPv6}[family]
+					}
+					want := plan.Capture.Trace(pod.IPs, redirect.Connection{Inbound: f.From != pod.NS, UDP: f.UDP, To: f.To, From: f.Source, Interface: link,
 						UID: uint32(f.Owner.UID), GID: uint32(f.Owner.GID), Mark: uint32(f.Owner.Mark)})
 					if got := strings.Fields(probe.Send(f))[0]; strings.Replace(got, "direct", "0", 1) != fmt.Sprint(want.Port) {
 						t.Errorf("seed %d: IPv%d %s lands on %s, and explain says %+v, for %s", *seed, family, text, got, want, JSON(plan.Capture))

@@ -5,4 +5,5 @@ type: application
 # make dist sets both versions.
 version: 0.0.0
 appVersion: dev
+kubeVersion: ">=1.30.0-0"
 keywords: [istio, cni, ambient]

@@ -13,7 +13,7 @@ tag: ""
 pullPolicy: ""
 
 global:
-  # k3s, k3d, microk8s, minikube, gke, openshift or eks.
+  # k3s, k3d, microk8s, minikube, gke, openshift or eks. GKE is also recognised by its version.
   platform: ""
   hub: localhost
   tag: ""
@@ -24,6 +24,9 @@ global:
     level: info
   # true for nftables, false for iptables; null for nftables where the kernel has it.
   nativeNftables: null
+  # Let the agent reach the API server, and be probed and scraped, under a default-deny policy.
+  networkPolicy:
+    enabled: false
 
 logging:
   level: ""

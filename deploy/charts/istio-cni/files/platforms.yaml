@@ -20,3 +20,21 @@ gke:
 openshift:
   cniBinDir: /var/lib/cni/bin
   provider: multus
+
+# Helm drops a key that a user sets to null. These are the ones that the templates cannot do without.
+essential:
+  image: install-cni
+  global: {hub: localhost, logging: {}, networkPolicy: {}}
+  logging: {}
+  excludeNamespaces: [kube-system]
+  nri: {socketDir: /var/run/nri}
+  ambient: {}
+  repair: {enabled: true, repairPods: true}
+  cilium: {}
+  metrics: {port: 15014, alertLabels: {}}
+  resourceQuotas: {pods: 5000}
+  updateStrategy: {type: RollingUpdate}
+  terminationGracePeriodSeconds: 30
+  podLabels: {}
+  podAnnotations: {}
+  daemonSetLabels: {}

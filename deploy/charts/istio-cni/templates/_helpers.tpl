@@ -1,13 +1,25 @@
-{{/* The values with the cni. prefix folded in and every null filled, as YAML. */}}
+{{/* Gives each null in the first dict, at any depth, its value in the second. Merging would lose a false. */}}
+{{- define "istio-cni.fill" -}}
+{{- $into := first . }}
+{{- range $key, $value := last . }}
+{{- if kindIs "invalid" (index $into $key) }}{{ $_ := set $into $key $value }}
+{{- else if and (kindIs "map" $value) (kindIs "map" (index $into $key)) }}{{ include "istio-cni.fill" (list (index $into $key) $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The values with the cni. prefix folded in and the nulls filled, as YAML. */}}
 {{- define "istio-cni.values" -}}
-{{- $v := mergeOverwrite (deepCopy (omit .Values "cni")) (deepCopy (.Values.cni | default dict)) }}
+{{- $table := .Files.Get "files/platforms.yaml" | fromYaml }}
+{{- $v := deepCopy (.Values.cni | default dict) }}
+{{- include "istio-cni.fill" (list $v (deepCopy (omit .Values "cni"))) }}
+{{- include "istio-cni.fill" (list $v $table.essential) }}
 {{- $profile := $v.profile | default $v.global.profile | default "" }}
 {{- $platform := $v.global.platform | default $v.platform | default "" }}
 {{- if and (not $platform) (hasPrefix "openshift" $profile) }}{{ $platform = "openshift" }}{{ end }}
 {{- if and (not $platform) (contains "-gke" .Capabilities.KubeVersion.Version) }}{{ $platform = "gke" }}{{ end }}
 {{- $_ := set $v "platform" $platform }}
 
-{{- $table := .Files.Get "files/platforms.yaml" | fromYaml }}
 {{- $defaults := mergeOverwrite $table.any (get $table $platform | default dict) }}
 {{- $multus := eq ($v.provider | default $defaults.provider) "multus" }}
 {{- if kindIs "invalid" $v.chained }}{{ $_ := set $v "chained" (not $multus) }}{{ end }}

@@ -1,0 +1,99 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"testing"
+
+	"github.com/containerd/nri/pkg/adaptation"
+	"github.com/containerd/nri/pkg/api"
+
+	. "istio-cni/test/internal/fixture"
+	"istio-cni/test/internal/ztunnel"
+)
+
+// An nriRuntime is the library that containerd and CRI-O use for their end of NRI.
+type nriRuntime struct {
+	*adaptation.Adaptation
+	crash func()
+}
+
+func sandboxOf(p *Pod) *api.PodSandbox {
+	return &api.PodSandbox{Id: p.ContainerID, Name: p.Name, Namespace: p.Namespace, Uid: p.UID,
+		Linux: &api.LinuxPodSandbox{Namespaces: []*api.LinuxNamespace{{Type: "network", Path: p.Netns}}}}
+}
+
+// startRuntime waits until the gate refuses a pod that does not exist.
+func startRuntime(t *testing.T, n *Node, existing ...*api.PodSandbox) nriRuntime {
+	synchronize := func(ctx context.Context, plugin adaptation.SyncCB) error {
+		_, err := plugin(ctx, existing, nil)
+		return err
+	}
+	update := func(context.Context, []*api.ContainerUpdate) ([]*api.ContainerUpdate, error) { return nil, nil }
+	socket := n.Root + "/run/nri/nri.sock"
+	a, err := adaptation.New("containerd", "2.4.0", synchronize, update, adaptation.WithSocketPath(socket+".behind"),
+		adaptation.WithPluginPath(n.Root+"/none"), adaptation.WithPluginConfigPath(n.Root+"/none"))
+	Must(t, err)
+	Must(t, a.Start())
+	listener, err := net.Listen("unix", socket)
+	Must(t, err)
+	disconnect := Relay(listener, "unix", socket+".behind")
+	r := nriRuntime{a, func() { disconnect(); a.Stop() }}
+	t.Cleanup(r.crash)
+	Eventually(t, afterSweep, func() error {
+		return contains(fmt.Sprint(r.create(sandboxOf(&Pod{Namespace: "default", Name: "missing"}))), "has no pod")
+	})
+	return r
+}
+
+func (r nriRuntime) create(sandbox *api.PodSandbox) error {
+	_, err := r.CreateContainer(context.Background(), &api.CreateContainerRequest{Pod: sandbox, Container: &api.Container{Id: "c", PodSandboxId: sandbox.Id}})
+	return err
+}
+
+func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(Env{"NRI_ENABLED": "true"})
+	older, sidecar, ambient, slow, plain := sidecarPod(n, nil), sidecarPod(n, nil), ambientPod(n), ambientPod(n), plainPod(n)
+	bad := sidecarPod(n, Object{traffic + "excludeOutboundPorts": "http"})
+	cached(t, older, sidecar, ambient, slow, plain, bad)
+	r := startRuntime(t, n, sandboxOf(older))
+	Eventually(t, soon, is(older, Sidecar))
+	passes := func(p *Pod, mode Mode) {
+		t.Helper()
+		Eventually(t, soon, func() error { return r.create(sandboxOf(p)) })
+		Must(t, p.Is(mode))
+	}
+	held := func(sandbox *api.PodSandbox, why string) {
+		t.Helper()
+		Eventually(t, soon, func() error {
+			err := r.create(sandbox)
+			Must(t, Expect(err != nil, "%s was let through", sandbox.Name))
+			return contains(err.Error(), "holds back", why)
+		})
+	}
+	passes(sidecar, Sidecar)
+	passes(plain, Free)
+	held(sandboxOf(bad), "excludeOutboundPorts")
+	held(sandboxOf(ambient), "no ztunnel")
+	nameless := sandboxOf(sidecar)
+	nameless.Linux = nil
+	held(nameless, "did not name its network namespace")
+
+	// The runtime restarts, and the gate comes back.
+	r.crash()
+	r = startRuntime(t, n)
+	z := connected(t, n, func(req ztunnel.Request) error {
+		if req.Kind == ztunnel.Add && req.UID == slow.UID {
+			<-t.Context().Done()
+		}
+		return nil
+	})
+	passes(ambient, Ambient)
+	Must(t, ambient.ServedBy(z))
+
+	// A call that outlasted the runtime's timeout would let the container through.
+	Must(t, r.RunPodSandbox(t.Context(), &api.RunPodSandboxRequest{Pod: sandboxOf(slow)}))
+	held(sandboxOf(slow), "has not finished")
+}
