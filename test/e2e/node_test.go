@@ -126,7 +126,9 @@ func (n *node) start(t T) {
 		"evictionHard": Object{"memory.available": "50Mi"}, "imageGCHighThresholdPercent": 100, "localStorageCapacityIsolation": false}))
 	n.run("kubelet", "--config=/run/kubelet.json", "--kubeconfig="+Kubeconfig, "--node-ip="+NodeIP)
 	Write(t, "/run/proxy.json", JSON(Object{"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "iptables",
-		"clientConnection": Object{"kubeconfig": Kubeconfig}, "clusterCIDR": "10.245.0.0/24", "oomScoreAdj": 0, "conntrack": Object{"maxPerCore": 0}}))
+		"clientConnection": Object{"kubeconfig": Kubeconfig}, "clusterCIDR": "10.245.0.0/24", "oomScoreAdj": 0,
+		// It must leave conntrack alone: the size is the machine's, and the module may not be loaded yet.
+		"conntrack": Object{"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"}}))
 	n.run("kube-proxy", "--config=/run/proxy.json")
 
 	Eventually(t, 2*time.Minute, func() error {
