@@ -42,6 +42,7 @@ var live *node
 func TestMain(m *testing.M) {
 	MainWith(startInCgroup, func(t T) int {
 		prepareMachine(t)
+		LoadLegacyIptables(t)
 		live = &node{Cluster: StartCluster(t), owner: t}
 		live.start(t)
 		return m.Run()

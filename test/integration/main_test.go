@@ -29,6 +29,7 @@ var (
 
 func TestMain(m *testing.M) {
 	Main(func(t T) int {
+		LoadLegacyIptables(t)
 		cluster = StartCluster(t, WithoutControllers)
 		return m.Run()
 	})
