@@ -20,7 +20,7 @@ const (
 
 func main() {
 	growth := flag.Bool("growth", false, "measure a very large node instead")
-	only := flag.String("backend", "", "measure this back end alone")
+	only := flag.String("backend", "", "measure this back end alone, as for a profile")
 	flag.Parse()
 	Main(func(t T) int {
 		fmt.Println("This takes a few minutes. Each time is also given as a multiple of a plugin that does nothing.")
