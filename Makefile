@@ -9,7 +9,7 @@ RUN ?=
 
 # Without this tag, NRI's library brings a WebAssembly runtime along.
 TAGS := nri_no_wasm
-BUILD := go build -trimpath -tags $(TAGS) -ldflags '-s -w -X istio-cni/internal/version.Version=$(VERSION)'
+BUILD := go build -trimpath -tags $(TAGS) -ldflags '-s -w -X istio-cni/internal/pure/version.Version=$(VERSION)'
 TEST := go test -trimpath -tags $(TAGS) -count=1 -run '$(RUN)'
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(CURDIR)/.tools/kubernetes/bin:$(PATH):/usr/sbin:/sbin
@@ -70,7 +70,7 @@ dist: image ## Write the release's archives, chart and checksums to dist/
 
 generate: ## Regenerate the ztunnel messages (needs protoc)
 	go build -o .tools/bin/ google.golang.org/protobuf/cmd/protoc-gen-go
-	protoc --go_out=. --go_opt=paths=source_relative internal/zdspb/zds.proto
+	protoc --go_out=. --go_opt=paths=source_relative internal/node/zdspb/zds.proto
 
 clean: ## Remove what the build made
 	rm -rf bin dist .tools

@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"istio-cni/internal/operator"
-	"istio-cni/internal/settings"
-	"istio-cni/internal/version"
+	"istio-cni/internal/program/cli"
+	"istio-cni/internal/pure/settings"
+	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/nodeagent"
 )
 
@@ -39,8 +39,8 @@ func main() {
 		},
 	}
 	set.Flags(root.Flags())
-	root.AddCommand(operator.Commands()...)
-	if err := root.Execute(); errors.Is(err, operator.ErrUnhealthy) {
+	root.AddCommand(cli.Commands()...)
+	if err := root.Execute(); errors.Is(err, cli.ErrUnhealthy) {
 		os.Exit(1)
 	} else if err != nil {
 		fmt.Fprintln(os.Stderr, "install-cni:", err)

@@ -2,128 +2,51 @@
 // pod's network namespace attached to the request as a descriptor.
 package agentapi
 
-import (
-	"net/netip"
+import "istio-cni/internal/pure/message"
 
-	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
+type (
+	// Op is what a request asks for.
+	Op = message.Op
+	// Sandbox is a pod's sandbox, as the runtime describes it.
+	Sandbox = message.Sandbox
+	// Request is one call.
+	Request = message.Request
+	// Reply answers a request.
+	Reply = message.Reply
+	// State says whether the kernel and ztunnel match a pod's plan.
+	State = message.State
+	// PodStatus is what the agent knows of one pod.
+	PodStatus = message.PodStatus
+	// Explanation holds all that is needed to spell out a pod's rules and to trace a connection.
+	Explanation = message.Explanation
+	// NodeStatus is what the agent knows of its node.
+	NodeStatus = message.NodeStatus
+	// Finding is something wrong, and how to put it right.
+	Finding = message.Finding
 )
-
-// Op is what a request asks for.
-type Op string
 
 // The plugin's requests, then the operator's.
 const (
-	Add   Op = "add"
-	Del   Op = "del"
-	Check Op = "check"
-	GC    Op = "gc"
-	Log   Op = "log"
+	Add   = message.Add
+	Del   = message.Del
+	Check = message.Check
+	GC    = message.GC
+	Log   = message.Log
 
-	Status  Op = "status"
-	Explain Op = "explain"
-	Doctor  Op = "doctor"
+	Status  = message.Status
+	Explain = message.Explain
+	Doctor  = message.Doctor
 )
 
-// Sandbox is a pod's sandbox, as the runtime describes it. Its JSON form is stored in sandbox records.
-type Sandbox struct {
-	Namespace string `json:"namespace"`
-	Name      string `json:"name"`
-	// UID is empty with runtimes that send none.
-	UID         string `json:"uid,omitempty"`
-	ContainerID string `json:"containerID,omitempty"`
-	Network     string `json:"network,omitempty"`
-	// Path is where the host finds the network namespace.
-	Path string       `json:"path,omitempty"`
-	IPs  []netip.Addr `json:"ips,omitempty"`
-}
+// CodeDrift is our own CNI error code, for a CHECK that finds the pod uncaptured.
+const CodeDrift = message.CodeDrift
 
-// Request is one call.
-type Request struct {
-	Op      Op      `json:"op"`
-	Sandbox Sandbox `json:"sandbox,omitzero"`
-	// Keep lists, for GC, the containers that are still on Sandbox.Network.
-	Keep []string `json:"keep,omitempty"`
-	// Message is the plugin's line, for Log.
-	Message string `json:"message,omitempty"`
-}
-
-// CodeDrift is our own CNI error code, for a CHECK that finds the pod wrong.
-const CodeDrift = 100
-
-// Reply answers a request.
-type Reply struct {
-	Error string `json:"error,omitempty"`
-	// Code is the CNI error code that goes with Error.
-	Code uint `json:"code,omitempty"`
-	// Declined says that the agent could not tell or could not act, and the plugin should try alone.
-	Declined bool `json:"declined,omitempty"`
-
-	Node     *NodeStatus  `json:"node,omitempty"`
-	Pod      *Explanation `json:"pod,omitempty"`
-	Findings []Finding    `json:"findings,omitempty"`
-}
-
-// State says whether the kernel and ztunnel match a pod's plan.
-type State string
-
-// The states.
+// The states. docs/troubleshooting.md says what each means.
 const (
-	// Outside pods are not in the mesh.
-	Outside State = "outside"
-	// Waiting pods have no sandbox.
-	Waiting  State = "waiting"
-	Captured State = "captured"
-	// Unserved pods have their rules, but no ztunnel or no probe address.
-	Unserved State = "unserved"
-	// Uncaptured pods run without the rules that their plan calls for.
-	Uncaptured State = "uncaptured"
-	// Unknown pods have a sandbox that the agent cannot find.
-	Unknown State = "unknown"
+	Outside    = message.Outside
+	Waiting    = message.Waiting
+	Captured   = message.Captured
+	Unserved   = message.Unserved
+	Uncaptured = message.Uncaptured
+	Unknown    = message.Unknown
 )
-
-// Healthy reports whether the state needs nobody's attention.
-func (s State) Healthy() bool { return s == Outside || s == Waiting || s == Captured }
-
-// PodStatus is what the agent knows of one pod.
-type PodStatus struct {
-	Namespace string    `json:"namespace"`
-	Name      string    `json:"name"`
-	Mode      mesh.Mode `json:"mode"`
-	State     State     `json:"state,omitempty"`
-	Reason    string    `json:"reason"`
-	Problem   string    `json:"problem,omitempty"`
-	Warnings  []string  `json:"warnings,omitempty"`
-}
-
-// Explanation holds all that is needed to spell out a pod's rules and to trace a connection.
-type Explanation struct {
-	PodStatus
-	Capture     redirect.Capture  `json:"capture,omitzero"`
-	Addresses   []netip.Addr      `json:"addresses,omitempty"`
-	Annotations map[string]string `json:"annotations,omitempty"`
-	// Edited says that Capture was fixed before the annotations last changed.
-	Edited bool `json:"edited,omitempty"`
-}
-
-// NodeStatus is what the agent knows of its node.
-type NodeStatus struct {
-	Name    string `json:"name"`
-	Version string `json:"version"`
-	// Config is the file that holds the plugin's entry.
-	Config string `json:"config,omitempty"`
-	// Problem says why the agent is not ready.
-	Problem    string           `json:"problem,omitempty"`
-	Backend    redirect.Backend `json:"backend"`
-	BackendWhy string           `json:"backendWhy"`
-	Ambient    bool             `json:"ambient"`
-	Ztunnels   int              `json:"ztunnels"`
-	Pods       []PodStatus      `json:"pods"`
-}
-
-// Finding is something wrong, and how to put it right.
-type Finding struct {
-	Check   string `json:"check"`
-	Problem string `json:"problem"`
-	Fix     string `json:"fix"`
-}

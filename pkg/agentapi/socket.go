@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netns"
-	"istio-cni/internal/unixsock"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/kernel/unixsock"
 )
 
 const (

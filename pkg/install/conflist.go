@@ -8,7 +8,7 @@ import (
 	"reflect"
 	"slices"
 
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/netconf"
 )
 
 // The edits here splice bytes, and never decode and encode the file, so that taking our entry out

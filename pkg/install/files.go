@@ -15,8 +15,8 @@ import (
 
 	"github.com/google/renameio/v2"
 
-	"istio-cni/internal/netconf"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/netconf"
+	"istio-cni/internal/pure/settings"
 )
 
 var errChanged = errors.New("the primary config changed while we were editing it")

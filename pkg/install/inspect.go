@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 )
 

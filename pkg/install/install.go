@@ -18,8 +18,8 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
-	"istio-cni/internal/netconf"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/netconf"
+	"istio-cni/internal/pure/settings"
 )
 
 const (

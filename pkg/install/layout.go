@@ -15,7 +15,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"k8s.io/apimachinery/pkg/util/version"
 
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/netconf"
 )
 
 // An edit writes a file, or with no data removes it.

@@ -14,7 +14,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
 
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/netconf"
 )
 
 // A single x.conf becomes x.conf.conflist. That name sorts just where the original did, cannot be

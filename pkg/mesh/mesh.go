@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/pkg/redirect"
 )
 

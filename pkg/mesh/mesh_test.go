@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/pkg/redirect"
 )
 

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/pkg/redirect"
 )
 

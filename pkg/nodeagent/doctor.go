@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/multus"
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/multus"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

@@ -13,9 +13,9 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/kube"
-	"istio-cni/internal/netns"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/kube"
+	"istio-cni/internal/pure/settings"
 )
 
 // A finder finds sandboxes on the host.

@@ -15,8 +15,8 @@ import (
 	nrilog "github.com/containerd/nri/pkg/log"
 	"github.com/containerd/nri/pkg/stub"
 
-	"istio-cni/internal/netconf"
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

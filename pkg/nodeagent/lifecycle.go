@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/mesh"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"istio-cni/internal/netns"
-	"istio-cni/internal/record"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/record"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/redirect"
 )

@@ -15,7 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"istio-cni/internal/kube"
-	"istio-cni/internal/netns"
-	"istio-cni/internal/record"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/kube"
+	"istio-cni/internal/node/record"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/redirect"
 )

@@ -12,8 +12,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

@@ -6,8 +6,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"istio-cni/internal/kube"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/node/kube"
+	"istio-cni/internal/pure/settings"
 )
 
 func inScope(r settings.Repair, obj *kube.Pod) bool {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/zds"

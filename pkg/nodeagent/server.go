@@ -12,9 +12,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"istio-cni/internal/kube"
-	"istio-cni/internal/netns"
-	"istio-cni/internal/record"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/kube"
+	"istio-cni/internal/node/record"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )

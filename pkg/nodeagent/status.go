@@ -7,7 +7,7 @@ import (
 	"reflect"
 	"time"
 
-	"istio-cni/internal/version"
+	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

@@ -10,9 +10,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netconf"
-	"istio-cni/internal/netns"
-	"istio-cni/internal/record"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/record"
+	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

@@ -13,7 +13,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/types/create"
 
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/agentapi"
 )
 

@@ -16,8 +16,8 @@ import (
 	cniversion "github.com/containernetworking/cni/pkg/version"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netconf"
-	"istio-cni/internal/version"
+	"istio-cni/internal/pure/netconf"
+	"istio-cni/internal/pure/version"
 )
 
 // Main runs the verb in the environment, and returns the exit status.

@@ -10,7 +10,7 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 	"istio-cni/pkg/agentapi"
 )
 

@@ -1,6 +1,6 @@
 package redirect
 
-import "istio-cni/internal/annotation"
+import "istio-cni/internal/pure/annotation"
 
 const (
 	// ztunnelMark is on every socket that ztunnel opens in the pod.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Backend is a way to put rules into the kernel.

@@ -15,7 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Host keeps the node's rule that gives its own connections to ambient pods the probe address as

@@ -12,7 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Drift says how the kernel differs from what is wanted.

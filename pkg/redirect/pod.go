@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"reflect"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Pod programs one pod's namespace, which the caller keeps open and has checked not to be the

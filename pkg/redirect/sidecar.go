@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 )
 
 // The ports that Envoy and ztunnel listen on.

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/annotation"
+	"istio-cni/internal/pure/annotation"
 )
 
 // Connection is the first packet of a connection into or out of a pod.

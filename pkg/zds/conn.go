@@ -13,9 +13,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"istio-cni/internal/netns"
-	"istio-cni/internal/unixsock"
-	"istio-cni/internal/zdspb"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/kernel/unixsock"
+	"istio-cni/internal/node/zdspb"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // The reasons why a workload is not served, besides a refusal.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )

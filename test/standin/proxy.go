@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 	"istio-cni/test/internal/ztunnel"
 )
 

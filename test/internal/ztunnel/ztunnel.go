@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/encoding/protowire"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Kind is a request's field number.

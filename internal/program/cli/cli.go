@@ -1,5 +1,5 @@
-// Package operator holds the subcommands of install-cni.
-package operator
+// Package cli holds the subcommands of install-cni.
+package cli
 
 import (
 	"bytes"
@@ -16,8 +16,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"istio-cni/internal/manifest"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/manifest"
+	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 )
 

@@ -5,8 +5,8 @@ import (
 	"reflect"
 	"slices"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/multus"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/multus"
 )
 
 // Annotate adds our plugin to the Multus networks of each pod and pod template. It splices the

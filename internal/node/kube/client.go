@@ -16,7 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"istio-cni/internal/version"
+	"istio-cni/internal/pure/version"
 )
 
 const requestTimeout = 3 * time.Second

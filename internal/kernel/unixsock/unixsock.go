@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 )
 
 // Send writes data, with ns attached if it is not nil.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/netconf"
 )
 
 // Attachment is the NetworkAttachmentDefinition that the chart makes.

@@ -13,6 +13,9 @@ const (
 	DefaultRunDir = "/var/run/istio-cni"
 	// Kubeconfig is the name of the plugin's credentials in the run directory.
 	Kubeconfig = "istio-cni-kubeconfig"
+	// UninstallMark is the file that a clean uninstall leaves beside the plugin's binary. With it, a
+	// stale copy of our entry passes pods through. Without it, the plugin fails closed.
+	UninstallMark = "istio-cni.uninstalled"
 	// DaemonSet is the name of the agent's DaemonSet.
 	DaemonSet = "istio-cni-node"
 	// MaxSize limits a network config, in bytes.

@@ -20,7 +20,7 @@ func read(t *testing.T, path string) string {
 }
 
 func TestTheReferenceMatchesTheCode(t *testing.T) {
-	reference := read(t, "../../docs/reference.md")
+	reference := read(t, "../../../docs/reference.md")
 	var flags pflag.FlagSet
 	new(Settings).Flags(&flags)
 	table := "| Variable | Default | Meaning |\n|---|---|---|\n"
@@ -32,8 +32,8 @@ func TestTheReferenceMatchesTheCode(t *testing.T) {
 	}
 
 	known := map[string]bool{}
-	for file, pattern := range map[string]string{"../annotation/annotation.go": `= "(.+)"`, "../../pkg/mesh/selector.go": `dataplaneMode = "(.+)"`,
-		"../../pkg/nodeagent/metrics.go": `"((?:istio_cni|ztunnel|nodeagent)_\w+)"`} {
+	for file, pattern := range map[string]string{"../annotation/annotation.go": `= "(.+)"`, "../../../pkg/mesh/selector.go": `dataplaneMode = "(.+)"`,
+		"../../../pkg/nodeagent/metrics.go": `"((?:istio_cni|ztunnel|nodeagent)_\w+)"`} {
 		for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(read(t, file), -1) {
 			if known[match[1]] = true; !strings.Contains(reference, "`"+match[1]+"`") {
 				t.Errorf("docs/reference.md lacks %s", match[1])

@@ -1,4 +1,4 @@
-package operator
+package cli
 
 import (
 	"cmp"
@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/manifest"
-	"istio-cni/internal/settings"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/manifest"
+	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"

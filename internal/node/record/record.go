@@ -12,7 +12,7 @@ import (
 	"strings"
 	"sync"
 
-	"istio-cni/internal/netns"
+	"istio-cni/internal/kernel/netns"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/redirect"
 )

@@ -15,8 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"istio-cni/internal/annotation"
-	"istio-cni/internal/netconf"
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"
 )
