@@ -5,11 +5,10 @@ package mesh
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"istio-cni/internal/pure/annotation"
-	"istio-cni/pkg/redirect"
+	"istio-cni/internal/pure/rules"
 )
 
 // Mode is how a pod takes part in the mesh.
@@ -32,7 +31,9 @@ type Settings struct {
 	Selectors  []Selector
 	DNSCapture bool
 	IPv6       bool
-	Probe      redirect.ProbeSource
+	Probe      rules.ProbeSource
+	// PodExclusions lets an ambient pod's annotations exclude traffic from capture.
+	PodExclusions bool
 }
 
 // Plan is the decision for one pod.
@@ -40,8 +41,8 @@ type Plan struct {
 	Mode   Mode   `json:"mode"`
 	Reason string `json:"reason"`
 	// Warnings name the values that were ignored.
-	Warnings []string         `json:"warnings,omitempty"`
-	Capture  redirect.Capture `json:"capture,omitzero"`
+	Warnings []string      `json:"warnings,omitempty"`
+	Capture  rules.Capture `json:"capture,omitzero"`
 }
 
 // Decide plans a pod whose namespace has these labels. It fails only for a sidecar pod with a bad
@@ -57,11 +58,13 @@ func (s Settings) Decide(pod *Pod, namespaceLabels map[string]string) (Plan, err
 		return sidecarPlan(pod)
 	}
 	why := "ambient mode is off"
-	if s.IsOwn(pod.Namespace, pod.Name) {
+	switch {
+	case s.IsOwn(pod.Namespace, pod.Name):
 		why = "ambient pods need it in order to start"
-	} else if s.Ambient {
-		var ok bool
-		if ok, why = selected(s.Selectors, pod.Labels, namespaceLabels); ok {
+	case s.Ambient:
+		var isSelected bool
+		isSelected, why = selected(s.Selectors, pod.Labels, namespaceLabels)
+		if isSelected {
 			return s.ambientPlan(pod, why), nil
 		}
 	}
@@ -71,43 +74,6 @@ func (s Settings) Decide(pod *Pod, namespaceLabels map[string]string) (Plan, err
 // IsOwn reports whether a pod is the agent's, or ztunnel's beside it. Holding either back, as a
 // selector that matches everything would, leaves a node where no ambient pod can ever start.
 func (s Settings) IsOwn(namespace, name string) bool {
-	return namespace == s.OwnNamespace && (strings.HasPrefix(name, "istio-cni-node-") || strings.HasPrefix(name, "ztunnel-"))
-}
-
-func (s Settings) ambientPlan(pod *Pod, why string) Plan {
-	plan := Plan{Mode: Ambient, Reason: why}
-	// A running pod can be given a bad value at any time, and that must not take it out of the mesh.
-	virtual, err := textList[redirect.Interface](pod.Annotations, annotation.VirtualInterfaces, "")
-	if err != nil {
-		plan.Warnings = append(plan.Warnings, "ignoring "+err.Error())
-	}
-	plan.Capture.Ambient = &redirect.Ambient{
-		DNS:               plan.boolean(pod.Annotations, annotation.DNSCapture, s.DNSCapture),
-		BypassInbound:     plan.boolean(pod.Annotations, annotation.BypassInbound, false),
-		VirtualInterfaces: virtual,
-		IPv6:              s.IPv6,
-		Probe:             s.Probe,
-	}
-	return plan
-}
-
-func (p *Plan) boolean(values map[string]string, key string, otherwise bool) bool {
-	text := strings.TrimSpace(values[key])
-	value, err := strconv.ParseBool(text)
-	if err == nil {
-		return value
-	}
-	if text != "" {
-		p.Warnings = append(p.Warnings, fmt.Sprintf("ignoring %s=%s: it is neither true nor false", key, quoted(text)))
-	}
-	return otherwise
-}
-
-// quoted keeps an error readable when an annotation runs to many kilobytes.
-func quoted(value string) string {
-	const most = 200
-	if len(value) > most {
-		return strconv.Quote(value[:most]) + "..."
-	}
-	return strconv.Quote(value)
+	hasOwnName := strings.HasPrefix(name, "istio-cni-node-") || strings.HasPrefix(name, "ztunnel-")
+	return hasOwnName && namespace == s.OwnNamespace
 }

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"istio-cni/internal/pure/annotation"
-	"istio-cni/pkg/redirect"
+	"istio-cni/internal/pure/rules"
 )
 
 type values = map[string]string
@@ -43,7 +43,7 @@ func TestEachDecisionGivesItsReason(t *testing.T) {
 		{injected(values{annotation.Inject: "False"}), nil, None, "the annotation sidecar.istio.io/inject is false"},
 	} {
 		plan, err := Settings{Ambient: true, ExcludeNamespaces: []string{"kube-system"}}.Decide(c.pod, c.namespace)
-		if err != nil || plan.Mode != c.mode || !strings.Contains(plan.Reason, c.reason) || (plan.Capture == redirect.Capture{}) != (c.mode == None) {
+		if err != nil || plan.Mode != c.mode || !strings.Contains(plan.Reason, c.reason) || (plan.Capture == rules.Capture{}) != (c.mode == None) {
 			t.Errorf("got %+v, %v; want %s because of %q", plan, err, c.mode, c.reason)
 		}
 	}
@@ -112,7 +112,7 @@ func FuzzAnnotations(f *testing.F) {
 				t.Fatalf("%q is not one rule", line)
 			}
 		}
-		var stored redirect.Capture
+		var stored rules.Capture
 		data, _ := json.Marshal(plan.Capture)
 		if err := json.Unmarshal(data, &stored); err != nil || !reflect.DeepEqual(stored, plan.Capture) || stored.Nftables(addrs) != plan.Capture.Nftables(addrs) {
 			t.Fatalf("%s does not read back: %v", data, err)

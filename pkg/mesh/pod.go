@@ -67,10 +67,18 @@ func (p *Pod) RuntimeUID() string {
 // Is reports whether a sandbox that a runtime names by uid belongs to the pod. Some send no UID.
 func (p *Pod) Is(uid string) bool { return uid == "" || uid == p.UID || uid == p.RuntimeUID() }
 
+// These are read besides Istio's annotations.
+var (
+	otherAnnotations = []string{annotation.Networks, annotation.Mirror, annotation.ConfigHash}
+	proxyVariables   = []string{
+		annotation.ProxyDNSCapture, annotation.ProxyDualStack, annotation.ProxyInvalidDrop, annotation.ProxyDisabled,
+	}
+)
+
 // Trim drops, in place, the bulk that nothing of ours reads.
 func (p *Pod) Trim() {
 	maps.DeleteFunc(p.Annotations, func(key, _ string) bool {
-		return !strings.Contains(key, "istio.io/") && key != annotation.Networks && key != annotation.Mirror && key != annotation.ConfigHash
+		return !strings.Contains(key, "istio.io/") && !slices.Contains(otherAnnotations, key)
 	})
 	for _, containers := range [][]Container{p.Spec.InitContainers, p.Spec.Containers} {
 		for i, c := range containers {
@@ -80,7 +88,7 @@ func (p *Pod) Trim() {
 			}
 			containers[i].Args = slices.Clone(c.Args[:min(2, len(c.Args))])
 			for _, v := range c.Env {
-				if slices.Contains([]string{annotation.ProxyDNSCapture, annotation.ProxyDualStack, annotation.ProxyInvalidDrop, annotation.ProxyDisabled}, v.Name) {
+				if slices.Contains(proxyVariables, v.Name) {
 					containers[i].Env = append(containers[i].Env, v)
 				}
 			}
@@ -90,9 +98,11 @@ func (p *Pod) Trim() {
 
 // container looks among the init containers too, where a native sidecar is.
 func (p *Pod) container(name string) *Container {
-	for _, c := range slices.Concat(p.Spec.Containers, p.Spec.InitContainers) {
-		if c.Name == name {
-			return &c
+	for _, containers := range [][]Container{p.Spec.Containers, p.Spec.InitContainers} {
+		for i := range containers {
+			if containers[i].Name == name {
+				return &containers[i]
+			}
 		}
 	}
 	return nil

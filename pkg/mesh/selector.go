@@ -33,10 +33,27 @@ type Operator string
 
 // UnmarshalText refuses other operators.
 func (o *Operator) UnmarshalText(text []byte) error {
-	if *o = Operator(text); !slices.Contains([]Operator{"In", "NotIn", "Exists", "DoesNotExist"}, *o) {
+	*o = Operator(text)
+	if !slices.Contains([]Operator{"In", "NotIn", "Exists", "DoesNotExist"}, *o) {
 		return fmt.Errorf("the selector operator %q is not In, NotIn, Exists or DoesNotExist", text)
 	}
 	return nil
+}
+
+func (r Requirement) holds(labels map[string]string) bool {
+	value, present := labels[r.Key]
+	listed := present && slices.Contains(r.Values, value)
+	switch r.Operator {
+	case "In":
+		return listed
+	case "NotIn":
+		return !listed
+	case "Exists":
+		return present
+	case "DoesNotExist":
+		return !present
+	}
+	return false
 }
 
 func defaultSelectors() []Selector {
@@ -57,9 +74,7 @@ func (s LabelSelector) match(owner string, labels map[string]string) (ok bool, b
 		if present {
 			label = []string{fmt.Sprintf("the %s label %s=%s", owner, r.Key, value)}
 		}
-		listed := present && slices.Contains(r.Values, value)
-		holds := r.Operator == "In" && listed || r.Operator == "NotIn" && !listed || r.Operator == "Exists" && present || r.Operator == "DoesNotExist" && !present
-		if !holds {
+		if !r.holds(labels) {
 			return false, label
 		}
 		because = append(because, label...)

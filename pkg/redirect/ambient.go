@@ -10,13 +10,13 @@ const (
 	ambientMask = 0xfff
 )
 
-func (a *Ambient) build(rs *ruleset, f family) {
+func buildAmbient(a *Ambient, rs *ruleset, f family) {
 	const (
 		whyAmbient = "the pod is in the ambient mesh"
 		whyProbe   = "a health probe from the node"
 		whyReplies = "replies go back to ztunnel"
 	)
-	byZtunnel, probe := marked(ztunnelMark, ambientMask), a.Probe.of(f)
+	byZtunnel, probe := marked(ztunnelMark, ambientMask), probeOf(a.Probe, f)
 
 	in := chain{rs, natIn, f}
 	in.redirect(annotation.VirtualInterfaces, outboundPort, tcp, arrivesOn(a.VirtualInterfaces))

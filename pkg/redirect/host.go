@@ -51,7 +51,7 @@ type hostProof struct {
 func (h *Host) rules(families []family, members []netip.Addr) *ruleset {
 	rs := &ruleset{host: true, members: members}
 	for _, f := range families {
-		chain{rs, natPost, f}.add("health probes of ambient pods", action{verb: sourceNAT, addr: h.Probe.of(f)}, tcp, fromLocalSocket, toEnrolledPod)
+		chain{rs, natPost, f}.add("health probes of ambient pods", action{verb: sourceNAT, addr: probeOf(h.Probe, f)}, tcp, fromLocalSocket, toEnrolledPod)
 	}
 	return rs
 }

@@ -2,7 +2,6 @@ package redirect
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 )
@@ -113,14 +112,4 @@ func (a action) iptables() string {
 	default:
 		return fmt.Sprint("CT --zone ", a.value)
 	}
-}
-
-// Iptables spells the rules of a pod with these addresses as iptables-restore and
-// ip6tables-restore read them.
-func (c Capture) Iptables(addrs []netip.Addr) (v4, v6 string, err error) {
-	rs := c.rules(networkOf(addrs))
-	if v4, _, err = restoreScript(rs, ipv4, nil, rs); err == nil {
-		v6, _, err = restoreScript(rs, ipv6, nil, rs)
-	}
-	return v4, v6, err
 }

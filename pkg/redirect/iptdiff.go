@@ -87,7 +87,7 @@ func (l listing) entries(table string, rs *ruleset) (lines []string) {
 
 func (rs *ruleset) namesInterface(name string) bool {
 	return name != "lo" && slices.ContainsFunc(rs.rules, func(r rule) bool {
-		return slices.ContainsFunc(r.conds, func(m cond) bool { return slices.Contains(m.interfaces, Interface{name}) })
+		return slices.ContainsFunc(r.conds, func(m cond) bool { return slices.Contains(m.interfaces, named(name)) })
 	})
 }
 

@@ -15,22 +15,6 @@ import (
 	"istio-cni/internal/kernel/netns"
 )
 
-// Drift says how the kernel differs from what is wanted.
-type Drift string
-
-// The kinds of drift.
-const (
-	InPlace Drift = ""
-	// Missing means that there are no capture rules at all.
-	Missing Drift = "missing"
-	// Changed means that our rules are there, but not as wanted.
-	Changed Drift = "changed"
-	// Foreign means that there are rules of Istio's, or of another of our back ends.
-	Foreign Drift = "foreign"
-	// Routes means that the rules are right and their routing is not.
-	Routes Drift = "routes"
-)
-
 // A kernel reads and writes one namespace. Its sockets stay open between operations, since opening
 // them costs more than a check does, and closing one after a deletion blocks for milliseconds.
 type kernel struct {

@@ -163,8 +163,8 @@ var (
 	invalid         = cond{field: connState, value: stateInvalid}
 	fromLocalSocket = cond{field: localSocket}
 	toEnrolledPod   = cond{field: enrolledPod}
-	fromLo          = arrivesOn([]Interface{{"lo"}})
-	overLo          = leavesBy([]Interface{{"lo"}})
+	fromLo          = arrivesOn([]Interface{named("lo")})
+	overLo          = leavesBy([]Interface{named("lo")})
 	toLocalhost     = toAddr(netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback())
 )
 
@@ -200,7 +200,7 @@ func each[T, U any](items []T, f func(T) U) []U {
 }
 
 func unique(names []Interface) []Interface {
-	return slices.Compact(slices.SortedFunc(slices.Values(names), func(a, b Interface) int { return cmp.Compare(a.name, b.name) }))
+	return slices.Compact(slices.SortedFunc(slices.Values(names), func(a, b Interface) int { return cmp.Compare(a.String(), b.String()) }))
 }
 
 // disjoint drops the ranges that lie within others, which the kernel's interval sets refuse.

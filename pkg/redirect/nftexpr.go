@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
@@ -22,8 +21,8 @@ const reg = 1
 func native32(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
 func port16(v uint16) []byte   { return binary.BigEndian.AppendUint16(nil, v) }
 
-func (i Interface) padded() []byte {
-	return append([]byte(i.name), make([]byte, unix.IFNAMSIZ-len(i.name))...)
+func paddedInterface(i Interface) []byte {
+	return append([]byte(i.String()), make([]byte, unix.IFNAMSIZ-len(i.String()))...)
 }
 
 // An nftSet is a list that is too long for one comparison.
@@ -181,7 +180,7 @@ type span struct{ first, last []byte }
 
 func (m cond) spans() []span {
 	return slices.Concat(
-		each(m.interfaces, func(i Interface) span { return span{i.padded(), i.padded()} }),
+		each(m.interfaces, func(i Interface) span { return span{paddedInterface(i), paddedInterface(i)} }),
 		each(m.ports, func(r PortRange) span { return span{port16(r.First), port16(r.Last)} }),
 		each(m.prefixes, func(p netip.Prefix) span {
 			last := p.Addr().AsSlice()
@@ -252,29 +251,4 @@ func successor(key []byte) ([]byte, bool) {
 		}
 	}
 	return nil, false
-}
-
-// Nftables spells the rules of a pod with these addresses as nft -f reads them.
-func (c Capture) Nftables(addrs []netip.Addr) string {
-	t := compile(c.rules(networkOf(addrs)))
-	if len(t.chains) == 0 {
-		return ""
-	}
-	var b strings.Builder
-	fmt.Fprintf(&b, "table inet %s {\n", t.Name)
-	for _, set := range t.sets {
-		fmt.Fprintf(&b, "\tset %s {\n\t\ttype %s%s\n\t\telements = { %s }\n\t}\n",
-			set.Name, set.KeyType.Name, choose(set.Interval, "; flags interval", ""), strings.Join(set.items, ", "))
-	}
-	for _, s := range slots {
-		if rules := t.chains[s]; len(rules) > 0 {
-			base := t.chain(s)
-			fmt.Fprintf(&b, "\tchain %s {\n\t\ttype %s hook %s priority %d\n", base.Name, base.Type, s.hook, *base.Priority)
-			for _, r := range rules {
-				fmt.Fprintf(&b, "\t\t%s comment %q\n", strings.Join(r.text, " "), r.tag)
-			}
-			b.WriteString("\t}\n")
-		}
-	}
-	return b.String() + "}\n"
 }

@@ -111,7 +111,7 @@ func (p *Pod) convergeIn(ctx context.Context, c Capture, write bool) (drift Drif
 		return "", err
 	}
 	// The stamp is read before the rules, so a write in between shows as a new stamp next time.
-	now := &proof{capture: c, ipv6: c.wantsIPv6(n)}
+	now := &proof{capture: c, ipv6: wantsIPv6Capture(c, n)}
 	if now.stamp, err = k.readStamp(p.Backend); err != nil {
 		return "", err
 	}
@@ -123,7 +123,7 @@ func (p *Pod) convergeIn(ctx context.Context, c Capture, write bool) (drift Drif
 			return InPlace, nil
 		}
 	} else {
-		p.proof, p.routed, rs = nil, false, c.rules(n)
+		p.proof, p.routed, rs = nil, false, rulesCapture(c, n)
 		now.policy, now.alias = rs.policy, rs.alias
 		if drift, steps, err = k.diff(ctx, p.Backend, rs); err != nil {
 			return "", err

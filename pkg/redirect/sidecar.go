@@ -36,10 +36,10 @@ var (
 	fromPassthrough = fromAddr(netip.AddrFrom4([4]byte{127, 0, 0, 6}), aliasIPv6)
 )
 
-func (s *Sidecar) build(rs *ruleset, f family) {
+func buildSidecar(s *Sidecar, rs *ruleset, f family) {
 	rs.alias = f == ipv6
-	s.outbound(chain{rs, natOut, f})
-	s.inbound(chain{rs, natIn, f})
+	outboundSidecar(s, chain{rs, natOut, f})
+	inboundSidecar(s, chain{rs, natIn, f})
 	if s.TProxy {
 		rs.policy = tproxyPolicy
 		chain{rs, mangleIn, f}.pass(annotation.ExcludeInterfaces, arrivesOn(s.ExcludeInterfaces))
@@ -48,23 +48,23 @@ func (s *Sidecar) build(rs *ruleset, f family) {
 		chain{rs, mangleIn, f}.add(annotation.ProxyInvalidDrop, action{verb: drop}, invalid)
 	}
 	if s.TProxy {
-		s.transparent(chain{rs, mangleIn, f}, chain{rs, mangleOut, f})
+		transparentSidecar(s, chain{rs, mangleIn, f}, chain{rs, mangleOut, f})
 	}
 	if s.DNS {
-		s.dnsZones(chain{rs, rawIn, f}, chain{rs, rawOut, f})
+		dnsZonesSidecar(s, chain{rs, rawIn, f}, chain{rs, rawOut, f})
 	}
 }
 
-func (s *Sidecar) owners() []cond { return []cond{byUID(s.UID), byGID(s.GID)} }
+func ownersSidecar(s *Sidecar) []cond { return []cond{byUID(s.UID), byGID(s.GID)} }
 
-func (s *Sidecar) outbound(out chain) {
+func outboundSidecar(s *Sidecar, out chain) {
 	out.pass(annotation.ExcludeInterfaces, leavesBy(s.ExcludeInterfaces))
 	out.pass(annotation.ExcludeOutboundPorts, tcp, toPorts(s.ExcludeOutboundPorts))
 	out.pass(annotation.ExcludeOutboundPorts, udp, toPorts(s.ExcludeOutboundPorts))
 	out.pass("the proxy hands a connection to the application", overLo, fromPassthrough)
 
 	capturesLoopback := slices.ContainsFunc(s.OutboundRanges, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
-	for _, byProxy := range s.owners() {
+	for _, byProxy := range ownersSidecar(s) {
 		direct := toPort(hbonePort)
 		if s.DNS && byProxy.field == socketUID {
 			direct = toPort(53, hbonePort)
@@ -94,7 +94,7 @@ func (s *Sidecar) outbound(out chain) {
 	}
 }
 
-func (s *Sidecar) inbound(in chain) {
+func inboundSidecar(s *Sidecar, in chain) {
 	virtual := choose(s.Kubevirt, annotation.KubevirtInterfaces, annotation.VirtualInterfaces)
 	in.redirect(virtual, outboundPort, tcp, arrivesOn(s.VirtualInterfaces), toRanges(s.OutboundRanges))
 	in.pass(virtual, arrivesOn(s.VirtualInterfaces))
@@ -103,12 +103,12 @@ func (s *Sidecar) inbound(in chain) {
 	}
 	in.pass(annotation.ExcludeInterfaces, arrivesOn(s.ExcludeInterfaces))
 	in.pass(whyHBONE, tcp, toPort(hbonePort))
-	in.redirect(annotation.IncludeInboundPorts, inboundPort, s.inboundPorts(in)...)
+	in.redirect(annotation.IncludeInboundPorts, inboundPort, inboundPortsSidecar(s, in)...)
 	in.pass(annotation.IncludeInboundPorts, tcp)
 }
 
 // inboundPorts lets the excluded ports pass, and returns the conditions for the captured ones.
-func (s *Sidecar) inboundPorts(in chain) []cond {
+func inboundPortsSidecar(s *Sidecar, in chain) []cond {
 	if !s.AllInbound {
 		return []cond{tcp, toPorts(s.InboundPorts)}
 	}
@@ -117,14 +117,14 @@ func (s *Sidecar) inboundPorts(in chain) []cond {
 	return []cond{tcp}
 }
 
-func (s *Sidecar) transparent(in, out chain) {
+func transparentSidecar(s *Sidecar, in, out chain) {
 	const why = annotation.InterceptionMode
 	asClient := marked(tproxyMark, allBits)
 	in.add(why, action{verb: setConnMark, value: tproxyMark, mask: allBits}, tcp, asClient)
 	in.pass(whyProxy, tcp, asClient)
 	in.pass(whyProxy, tcp, fromLo, fromPassthrough)
 	in.pass(whyOwnPod, tcp, fromLo, not(marked(selfCallMark, allBits)))
-	captured := s.inboundPorts(in)
+	captured := inboundPortsSidecar(s, in)
 	with := func(c cond) []cond { return append(slices.Clone(captured), c) }
 	in.add(why, action{verb: setMark, value: tproxyMark}, with(established)...)
 	in.pass(why, with(established)...)
@@ -135,7 +135,7 @@ func (s *Sidecar) transparent(in, out chain) {
 
 	out.pass(annotation.ExcludeInterfaces, leavesBy(s.ExcludeInterfaces))
 	out.pass(whyProxy, tcp, overLo, asClient)
-	for _, byProxy := range s.owners() {
+	for _, byProxy := range ownersSidecar(s) {
 		out.add(why, action{verb: setMark, value: selfCallMark}, tcp, overLo, not(toLocalhost), byProxy)
 	}
 	out.add(why, action{verb: restoreMark}, tcp, connMarked(tproxyMark, allBits))
@@ -143,11 +143,11 @@ func (s *Sidecar) transparent(in, out chain) {
 
 // dnsZones keeps the application's queries and the proxy's apart in conntrack, where they would
 // collide whenever both pick the same source port.
-func (s *Sidecar) dnsZones(in, out chain) {
+func dnsZonesSidecar(s *Sidecar, in, out chain) {
 	const why = annotation.ProxyDNSCapture
 	upstream, app := action{verb: setZone, value: 1}, action{verb: setZone, value: 2}
 	in.add(why, upstream, udp, fromPort(53))
-	for _, byProxy := range s.owners() {
+	for _, byProxy := range ownersSidecar(s) {
 		out.add(why, upstream, udp, toPort(53), byProxy)
 		out.add(why, app, udp, fromPort(dnsProxyPort), byProxy)
 	}

@@ -2,28 +2,10 @@ package redirect
 
 import (
 	"fmt"
-	"net/netip"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
-
-// Words lists, in plain words, the rules of a pod with these addresses.
-func (c Capture) Words(addrs []netip.Addr) string {
-	rs := c.rules(networkOf(addrs))
-	var b strings.Builder
-	for _, f := range familiesWith(true) {
-		for _, s := range slots {
-			for i, r := range rs.in(s, f) {
-				if i == 0 {
-					fmt.Fprintf(&b, "%s %s (%s), in order:\n", pick(f, "IPv4", "IPv6"), choose(s.hook == "output", "outbound", "inbound"), s.table)
-				}
-				fmt.Fprintf(&b, "  %s  [%s]\n", r.words(), r.why)
-			}
-		}
-	}
-	return b.String()
-}
 
 // words says all that the rule does, so its digest stands for the rule.
 func (r rule) words() string {

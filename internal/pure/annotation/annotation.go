@@ -1,5 +1,5 @@
 // Package annotation names the pod annotations, and the variables of the istio-proxy container,
-// that decide how a pod is captured. docs/reference.md describes each.
+// that decide how a pod is captured. docs/capture.md describes each.
 package annotation
 
 // Annotations of sidecar pods.

@@ -5,8 +5,8 @@ package message
 import (
 	"net/netip"
 
+	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
 // Op is what a request asks for.
@@ -118,7 +118,7 @@ type PodStatus struct {
 // Explanation holds all that is needed to spell out a pod's rules and to trace a connection.
 type Explanation struct {
 	PodStatus
-	Capture     redirect.Capture  `json:"capture,omitzero"`
+	Capture     rules.Capture     `json:"capture,omitzero"`
 	Addresses   []netip.Addr      `json:"addresses,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
 	// Edited says that Capture was fixed before the annotations last changed.
@@ -132,12 +132,12 @@ type NodeStatus struct {
 	// Config is the file that holds the plugin's entry.
 	Config string `json:"config,omitempty"`
 	// Problem says why the agent is not ready.
-	Problem    string           `json:"problem,omitempty"`
-	Backend    redirect.Backend `json:"backend"`
-	BackendWhy string           `json:"backendWhy"`
-	Ambient    bool             `json:"ambient"`
-	Ztunnels   int              `json:"ztunnels"`
-	Pods       []PodStatus      `json:"pods"`
+	Problem    string        `json:"problem,omitempty"`
+	Backend    rules.Backend `json:"backend"`
+	BackendWhy string        `json:"backendWhy"`
+	Ambient    bool          `json:"ambient"`
+	Ztunnels   int           `json:"ztunnels"`
+	Pods       []PodStatus   `json:"pods"`
 	// Protection says whether pods' rules are locked, or why not. It is empty unless that was asked for.
 	Protection string `json:"protection,omitempty"`
 	// Caveats name what weakens the whole answer, such as a lost connection to the API server.

@@ -2,8 +2,8 @@
 package netconf
 
 import (
+	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
 const (
@@ -33,7 +33,7 @@ type Entry struct {
 	Selectors         []mesh.Selector `json:"enablement_selectors,omitzero"`
 	ExcludeNamespaces []string        `json:"exclude_namespaces,omitempty"`
 	PodNamespace      string          `json:"pod_namespace"`
-	redirect.Preference
+	rules.Preference
 	// Copy marks the file as our own copy of the primary config, whatever its name.
 	Copy bool `json:"istio_owned_copy,omitempty"`
 }

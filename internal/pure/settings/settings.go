@@ -17,8 +17,8 @@ import (
 
 	"istio-cni/internal/pure/annotation"
 	"istio-cni/internal/pure/netconf"
+	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
 // Where the DaemonSet mounts things.
@@ -36,7 +36,7 @@ type Settings struct {
 	Node, Namespace string
 	RunDir          string
 	Mesh            mesh.Settings
-	Backend         redirect.Preference
+	Backend         rules.Preference
 	Install         Install
 	Repair          Repair
 	Log             Log
@@ -107,7 +107,7 @@ func (r Repair) Mode() RepairMode {
 
 // MeshFlags defines the flags that the decision depends on.
 func MeshFlags(f *pflag.FlagSet, m *mesh.Settings, ambient bool) {
-	m.Probe = redirect.DefaultProbeSource()
+	m.Probe = rules.DefaultProbeSource()
 	f.BoolVar(&m.Ambient, "ambient-enabled", ambient, "capture the pods that the selectors choose, for ztunnel")
 	parsed(f, &m.Selectors, "ambient-enablement-selector", "", selectors, "YAML list of podSelector and namespaceSelector pairs; unset, the istio.io/dataplane-mode label decides")
 	f.BoolVar(&m.DNSCapture, "ambient-dns-capture", true, "send the DNS queries of ambient pods to ztunnel")

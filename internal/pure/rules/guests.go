@@ -1,0 +1,24 @@
+package rules
+
+// A guest is a container or a virtual machine inside the pod, behind the pod's own NAT.
+//
+// The proxy calls the pod's address from a client's, and the pod's NAT sends that on to the guest.
+// The guest's replies are then forwarded packets, and would leave the pod. So each mode gives such a
+// connection a mark as it goes out over lo. If it comes back in over lo, it gets the usual mark
+// instead. If it keeps the first, it went to a guest, and its replies are routed to the proxy.
+const whyGuestReplies = "a guest's replies go back to the proxy"
+
+// UpstreamZone is the conntrack zone of the proxy's DNS queries, and of all answers from outside.
+const UpstreamZone = 1
+
+// guestDNS tracks the queries that arrive in the pod in the zone where their answers are tracked.
+// Otherwise the pod's masquerading would not know the answer to a guest's query.
+func guestDNS(set *Set, f Family) {
+	if set.Format < Format2 {
+		return
+	}
+	const why = "a query is tracked with its answer"
+	zone := Action{Verb: SetZone, Value: UpstreamZone}
+	set.Chain(RawIn, f).Add(why, zone, UDP, toPort(53), Not(FromLo))
+	set.Chain(RawOut, f).Add(why, zone, UDP, fromPort(53), Not(toPort(53)), Not(OverLo))
+}

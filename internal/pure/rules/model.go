@@ -1,0 +1,271 @@
+package rules
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// Family is IPv4 or IPv6, by netfilter's numbers, which are also Linux's address families.
+type Family uint8
+
+// The families.
+const (
+	IPv4 Family = 2
+	IPv6 Family = 10
+)
+
+// FamilyOf returns an address's family.
+func FamilyOf(a netip.Addr) Family {
+	if a.Is4() {
+		return IPv4
+	}
+	return IPv6
+}
+
+func (f Family) String() string {
+	if f == IPv4 {
+		return "IPv4"
+	}
+	return "IPv6"
+}
+
+// Everything returns the range of all the family's addresses.
+func (f Family) Everything() netip.Prefix {
+	if f == IPv4 {
+		return netip.PrefixFrom(netip.IPv4Unspecified(), 0)
+	}
+	return netip.PrefixFrom(netip.IPv6Unspecified(), 0)
+}
+
+// A Stack is the families that rules are written for.
+type Stack uint8
+
+// The stacks.
+const (
+	IPv4Only Stack = iota
+	DualStack
+)
+
+// Families lists the stack's families.
+func (s Stack) Families() []Family {
+	if s == DualStack {
+		return []Family{IPv4, IPv6}
+	}
+	return []Family{IPv4}
+}
+
+// Format is the version of what we store in the kernel. A change to the rules of an existing Capture
+// needs a new one, so that the old rules of running pods count as Outdated and not as Changed.
+type Format uint8
+
+// The formats.
+const (
+	// Format1 has NAT at the usual priority, and a digest of each rule's words in its comment.
+	Format1 Format = 1
+	// Format2 has NAT first, rules for guests, and a digest of what the kernel is given.
+	Format2 Format = 2
+
+	Current = Format2
+)
+
+// Table and Hook name the two halves of a Slot, as iptables does.
+type (
+	Table string
+	Hook  string
+)
+
+// The tables and hooks that we use.
+const (
+	Raw    Table = "raw"
+	Mangle Table = "mangle"
+	NAT    Table = "nat"
+
+	Prerouting  Hook = "prerouting"
+	Output      Hook = "output"
+	Postrouting Hook = "postrouting"
+)
+
+// A Slot is a place on a packet's path.
+type Slot struct {
+	Table Table
+	Hook  Hook
+}
+
+// The slots.
+var (
+	RawIn     = Slot{Raw, Prerouting}
+	RawOut    = Slot{Raw, Output}
+	MangleIn  = Slot{Mangle, Prerouting}
+	MangleOut = Slot{Mangle, Output}
+	NATIn     = Slot{NAT, Prerouting}
+	NATOut    = Slot{NAT, Output}
+	NATPost   = Slot{NAT, Postrouting}
+
+	Slots  = []Slot{RawIn, RawOut, MangleIn, MangleOut, NATIn, NATOut, NATPost}
+	Tables = []Table{Raw, Mangle, NAT}
+)
+
+// Scope says whose network namespace a Set is for.
+type Scope uint8
+
+// The scopes.
+const (
+	InPod Scope = iota
+	OnHost
+)
+
+// A Set is all that we want in one network namespace.
+type Set struct {
+	Format Format
+	Scope  Scope
+	Rules  []Rule
+	// Policy, unless it is zero, delivers packets with a mark locally.
+	Policy Policy
+	// Alias puts AliasIPv6 on lo.
+	Alias bool
+	// Members are the addresses that the host's rule starts with. They change without the rules.
+	Members []netip.Addr
+}
+
+// AliasIPv6 is the source of Envoy's connections to the application.
+var AliasIPv6 = netip.AddrFrom16([16]byte{15: 6})
+
+// A Policy routes the packets that have a mark to the pod itself, whatever their destination.
+type Policy struct {
+	Mark, Mask uint32
+	// ArrivalMark, if set, is the form of Mark that packets from outside get. With the sysctl
+	// src_valid_mark, the kernel looks up such a packet's source with its mark, and drops the packet if
+	// the answer is "local". A mark of their own lets that lookup step around the policy.
+	ArrivalMark uint32
+}
+
+// A Rule acts on the packets of one family, in one slot, that meet all its conditions.
+type Rule struct {
+	Slot   Slot
+	Family Family
+	Conds  []Cond
+	Action Action
+	// Why names the annotation, setting or fact behind the rule. It is never a user's text.
+	Why string
+}
+
+// In returns a slot's rules for the kernel. Rules that pass at the end of a chain change nothing
+// and are there only for Trace to quote.
+func (s *Set) In(slot Slot, f Family) []Rule {
+	var found []Rule
+	for _, r := range s.Rules {
+		if r.Slot == slot && r.Family == f {
+			found = append(found, r)
+		}
+	}
+	for len(found) > 0 && found[len(found)-1].Action.Verb == Pass {
+		found = found[:len(found)-1]
+	}
+	return found
+}
+
+// Has reports whether there are rules for a family.
+func (s *Set) Has(f Family) bool {
+	return slices.ContainsFunc(s.Rules, func(r Rule) bool { return r.Family == f })
+}
+
+// NamesInterface reports whether a rule lists the interface, which is not lo.
+func (s *Set) NamesInterface(name string) bool {
+	for _, r := range s.Rules {
+		for _, c := range r.Conds {
+			if name != "lo" && slices.Contains(c.Interfaces, Interface{name}) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// A Verb is what a rule does.
+type Verb uint8
+
+// The verbs. From SetMark on, the packet carries on with the next rule.
+const (
+	Pass Verb = iota
+	Drop
+	Redirect    // to the local Port
+	TProxy      // likewise, keeping the destination; sets the packet's mark to Value
+	SourceNAT   // to Addr
+	SetMark     // to Value
+	SetConnMark // the bits in Mask to Value
+	RestoreMark // from the connection
+	SetZone     // to Value
+)
+
+// An Action is a verb with its arguments.
+type Action struct {
+	Verb        Verb
+	Port        uint16
+	Value, Mask uint32
+	Addr        netip.Addr
+}
+
+// A Chain appends rules to one slot of a Set, for one family.
+type Chain struct {
+	set    *Set
+	slot   Slot
+	family Family
+}
+
+// Chain returns the chain of a slot and family.
+func (s *Set) Chain(slot Slot, f Family) Chain { return Chain{s, slot, f} }
+
+// Pass adds a rule that lets packets go on to their target.
+func (c Chain) Pass(why string, conds ...Condition) { c.Add(why, Action{Verb: Pass}, conds...) }
+
+// Redirect adds a rule that sends connections to a local port.
+func (c Chain) Redirect(why string, port uint16, conds ...Condition) {
+	c.Add(why, Action{Verb: Redirect, Port: port}, conds...)
+}
+
+// Add adds a rule, unless no packet of the chain's family can meet it. A rule tests each field at
+// most once, and tests the protocol before a port.
+func (c Chain) Add(why string, a Action, conds ...Condition) {
+	r := Rule{Slot: c.slot, Family: c.family, Action: a, Why: why}
+	for _, condition := range conds {
+		cond := condition.cond().forFamily(c.family)
+		holds, constant := cond.constant()
+		if constant && !holds {
+			return
+		}
+		if !constant {
+			r.Conds = append(r.Conds, cond)
+		}
+	}
+	c.set.Rules = append(c.set.Rules, splitWildcards(r)...)
+}
+
+// splitWildcards gives each wildcard a rule of its own, since older kernels take none in a set.
+// A packet may meet two of the rules, which does no harm: no action differs when it is repeated.
+func splitWildcards(r Rule) []Rule {
+	for i, cond := range r.Conds {
+		var exact []Interface
+		var lists [][]Interface
+		for _, name := range cond.Interfaces {
+			if _, wildcard := name.Stem(); wildcard {
+				lists = append(lists, []Interface{name})
+			} else {
+				exact = append(exact, name)
+			}
+		}
+		if len(lists) == 0 {
+			continue
+		}
+		if len(exact) > 0 {
+			lists = append(lists, exact)
+		}
+		split := make([]Rule, len(lists))
+		for j, list := range lists {
+			split[j] = r
+			split[j].Conds = slices.Clone(r.Conds)
+			split[j].Conds[i].Interfaces = list
+		}
+		return split
+	}
+	return []Rule{r}
+}

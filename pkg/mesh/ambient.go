@@ -1,0 +1,60 @@
+package mesh
+
+import (
+	"strings"
+
+	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/rules"
+)
+
+// ambientPlan never fails. A running pod can be given a bad value at any time, and that must not
+// take it out of the mesh.
+func (s Settings) ambientPlan(pod *Pod, why string) Plan {
+	plan := Plan{Mode: Ambient, Reason: why}
+	r := listReader{annotations: pod.Annotations}
+	virtual := list(&r, annotation.VirtualInterfaces, rules.ParseInterface)
+	for _, err := range r.errs {
+		plan.warnf("ignoring what is bad in %v", err)
+	}
+	plan.Capture.Ambient = &rules.Ambient{
+		DNS:               plan.boolean(pod.Annotations, annotation.DNSCapture, s.DNSCapture),
+		BypassInbound:     plan.boolean(pod.Annotations, annotation.BypassInbound, false),
+		VirtualInterfaces: virtual,
+		IPv6:              s.IPv6,
+		Probe:             s.Probe,
+	}
+	if s.PodExclusions {
+		plan.readExclusions(pod.Annotations)
+	} else {
+		plan.refuseExclusions(pod.Annotations)
+	}
+	return plan
+}
+
+// readExclusions takes all the exclusions or none, so that a mistake never opens more than was meant.
+func (p *Plan) readExclusions(annotations map[string]string) {
+	r := listReader{annotations: annotations}
+	a := *p.Capture.Ambient
+	a.ExcludeInboundPorts = list(&r, annotation.ExcludeInboundPorts, rules.ParsePortRange)
+	a.ExcludeOutboundPorts = list(&r, annotation.ExcludeOutboundPorts, rules.ParsePortRange)
+	a.ExcludeOutboundRanges = list(&r, annotation.ExcludeOutboundIPRanges, parsePrefix)
+	a.ExcludeInterfaces = list(&r, annotation.ExcludeInterfaces, rules.ParseInterface)
+	for _, err := range r.errs {
+		p.warnf("ignoring all exclusions because of %v", err)
+	}
+	if len(r.errs) == 0 {
+		p.Capture.Ambient = &a
+	}
+}
+
+func (p *Plan) refuseExclusions(annotations map[string]string) {
+	keys := []string{
+		annotation.ExcludeInboundPorts, annotation.ExcludeOutboundPorts,
+		annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces,
+	}
+	for _, key := range keys {
+		if strings.TrimSpace(annotations[key]) != "" {
+			p.warnf("ignoring %s: in ambient mode it needs AMBIENT_POD_EXCLUSIONS=true on the agent", key)
+		}
+	}
+}
