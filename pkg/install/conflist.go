@@ -14,115 +14,176 @@ import (
 // The edits here splice bytes, and never decode and encode the file, so that taking our entry out
 // gives back exactly what the primary wrote.
 
-type span struct{ start, end int }
-
-// A conflist is a valid config list, and where its plugins are.
-type conflist struct {
-	data    []byte
-	array   span
-	plugins []span
-}
-
-// members returns the values of a JSON object or array, and an object's keys.
-func members(data []byte, offset int) (keys []string, values []span, err error) {
-	dec := json.NewDecoder(bytes.NewReader(data))
-	open, err := dec.Token()
-	for err == nil && dec.More() {
-		if open == json.Delim('{') {
-			token, _ := dec.Token()
-			key, _ := token.(string)
-			keys = append(keys, key)
-		}
-		var raw json.RawMessage
-		err = dec.Decode(&raw)
-		end := offset + int(dec.InputOffset())
-		values = append(values, span{end - len(raw), end})
-	}
-	return keys, values, err
-}
-
-func parseConflist(data []byte) (conflist, error) {
-	c := conflist{data: data}
-	keys, values, err := members(data, 0)
-	for i, key := range keys {
-		// If the key is there twice, runtimes take the last.
-		if key == "plugins" {
-			c.array = values[i]
-		}
-	}
-	if err == nil && c.array.end > 0 {
-		_, c.plugins, err = members(c.text(c.array), c.array.start)
-	}
-	return c, err
-}
-
-func (c conflist) text(s span) []byte { return c.data[s.start:s.end] }
-
-func (c conflist) isOurs(s span) bool { return typeOf(c.text(s)) == netconf.Type }
-
-func typeOf(plugin []byte) string {
-	var p struct{ Type string }
-	_ = json.Unmarshal(plugin, &p)
-	return p.Type
-}
-
 var errNoPrimary = errors.New("it has no plugin besides istio-cni")
 
-// without returns the list with none of our entries.
-func (c conflist) without() (conflist, error) {
-	i := slices.IndexFunc(c.plugins, c.isOurs)
-	var cut span
-	switch {
-	case i < 0:
-		return c, nil
-	case len(c.plugins) == 1:
-		return c, errNoPrimary
-	case i == 0:
-		cut = span{c.plugins[0].start, c.plugins[1].start}
-	default:
-		cut = span{c.plugins[i-1].end, c.plugins[i].end}
-	}
-	rest, err := parseConflist(slices.Concat(c.data[:cut.start], c.data[cut.end:]))
-	if err != nil {
-		return c, err
-	}
-	return rest.without()
+// A conflist is the text of a config list, cut at the edges of its plugins.
+type conflist struct {
+	head    []byte // up to and including the [ of the plugins
+	plugins []plugin
+	tail    []byte // from the end of the last plugin
 }
 
-// with returns the list with entry as its last plugin, and no other of ours. A list that is like
-// that already is left as it is, however it is laid out.
-func (c conflist) with(entry []byte) ([]byte, error) {
-	if n := len(c.plugins); n > 1 && slices.IndexFunc(c.plugins, c.isOurs) == n-1 && sameJSON(c.text(c.plugins[n-1]), entry) {
-		return c.data, nil
+// A plugin is one element of a conflist.
+type plugin struct {
+	indent []byte // the space before it
+	text   []byte
+	gap    []byte // the space between the plugin before it and their comma
+	pluginKeys
+}
+
+// pluginKeys are what we need to know of any plugin.
+type pluginKeys struct {
+	Type, Name string
+	// IsCopy is set in our entry in a copy of another program's config.
+	IsCopy bool `json:"istio_owned_copy"`
+}
+
+func newPlugin(text []byte) plugin {
+	p := plugin{text: text}
+	_ = json.Unmarshal(text, &p.pluginKeys) // a key of another type stays empty
+	return p
+}
+
+func (p plugin) isOurs() bool { return p.Type == netconf.Type }
+
+// A member is a value in a JSON object or array, and where it is.
+type member struct {
+	key        string
+	start, end int
+}
+
+func members(data []byte) ([]member, error) {
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	opening, err := decoder.Token()
+	if err != nil {
+		return nil, err
 	}
-	c, err := c.without()
-	if err != nil || len(c.plugins) == 0 {
-		return nil, errNoPrimary
+	var all []member
+	for decoder.More() {
+		var m member
+		if opening == json.Delim('{') {
+			token, err := decoder.Token()
+			if err != nil {
+				return nil, err
+			}
+			m.key, _ = token.(string)
+		}
+		var value json.RawMessage
+		if err := decoder.Decode(&value); err != nil {
+			return nil, err
+		}
+		m.end = int(decoder.InputOffset())
+		m.start = m.end - len(value)
+		all = append(all, m)
 	}
-	last := c.plugins[len(c.plugins)-1]
-	before := c.data[:last.start]
-	indent := before[len(bytes.TrimRight(before, " \t\r\n")):]
-	return slices.Concat(c.data[:last.end], []byte(","), indent, entry, c.data[last.end:]), nil
+	return all, nil
+}
+
+// parseConflist takes a list that libcni has accepted.
+func parseConflist(data []byte) (conflist, error) {
+	keys, err := members(data)
+	if err != nil {
+		return conflist{}, err
+	}
+	var array member
+	for _, m := range keys {
+		// If the key is there twice, runtimes take the last.
+		if m.key == "plugins" {
+			array = m
+		}
+	}
+	if array.key == "" {
+		return conflist{head: data}, nil
+	}
+	elements, err := members(data[array.start:array.end])
+	if err != nil {
+		return conflist{}, err
+	}
+	position := array.start + 1
+	c := conflist{head: data[:position]}
+	for _, element := range elements {
+		start, end := array.start+element.start, array.start+element.end
+		p := newPlugin(data[start:end])
+		p.indent = data[position:start]
+		if len(c.plugins) > 0 {
+			p.gap, p.indent, _ = bytes.Cut(p.indent, []byte(","))
+		}
+		c.plugins = append(c.plugins, p)
+		position = end
+	}
+	c.tail = data[position:]
+	return c, nil
+}
+
+func (c conflist) bytes() []byte {
+	data := slices.Clone(c.head)
+	for n, p := range c.plugins {
+		if n > 0 {
+			data = append(append(data, p.gap...), ',')
+		}
+		data = append(append(data, p.indent...), p.text...)
+	}
+	return append(data, c.tail...)
+}
+
+func (c conflist) hasOurs() bool { return slices.ContainsFunc(c.plugins, plugin.isOurs) }
+
+// isStandalone reports whether the list runs our plugin and no other.
+func (c conflist) isStandalone() bool { return c.hasOurs() && len(c.withoutOurs().plugins) == 0 }
+
+func (c conflist) withoutOurs() conflist {
+	c.plugins = slices.DeleteFunc(slices.Clone(c.plugins), plugin.isOurs)
+	return c
+}
+
+// plus appends a plugin, indented like the one before it.
+func (c conflist) plus(text []byte) conflist {
+	p := newPlugin(text)
+	if len(c.plugins) > 0 {
+		p.indent = c.plugins[len(c.plugins)-1].indent
+	}
+	c.plugins = append(slices.Clone(c.plugins), p)
+	return c
+}
+
+// withOurs returns the list with entry somewhere after the primary plugin, and no other of ours. An
+// entry that is right stays where it is, since another installer may want to be last.
+func (c conflist) withOurs(entry []byte) (conflist, error) {
+	theirs := c.withoutOurs()
+	if len(theirs.plugins) == 0 {
+		return c, errNoPrimary
+	}
+	at := slices.IndexFunc(c.plugins, plugin.isOurs)
+	if at > 0 && len(c.plugins) == len(theirs.plugins)+1 && sameJSON(c.plugins[at].text, entry) {
+		return c, nil
+	}
+	return theirs.plus(entry), nil
 }
 
 func sameJSON(a, b []byte) bool {
-	var x, y any
-	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)
+	decode := func(data []byte) (value any, err error) {
+		decoder := json.NewDecoder(bytes.NewReader(data))
+		decoder.UseNumber() // large numbers differ in digits that a float would lose
+		err = decoder.Decode(&value)
+		return value, err
+	}
+	x, errX := decode(a)
+	y, errY := decode(b)
+	return errX == nil && errY == nil && reflect.DeepEqual(x, y)
 }
 
 // wrap makes a list of a single plugin's config. The name stays, since host-local keeps its leases by it.
 func wrap(single []byte, name, version string) []byte {
-	quote := func(s string) []byte {
-		text, _ := json.Marshal(s)
-		return text
-	}
 	return fmt.Appendf(nil, `{"cniVersion":%s,"name":%s,"plugins":[%s]}`+"\n", quote(version), quote(name), single)
 }
 
-// unwrap undoes wrap.
-func (c conflist) unwrap() (single []byte, ok bool) {
-	if len(c.plugins) != 1 {
-		return nil, false
-	}
-	return c.data[c.array.start+1 : c.array.end-1], true
+// unwrap gives back what wrap was given, whatever plugins have been appended since.
+func (c conflist) unwrap() []byte {
+	trailingSpace, _, _ := bytes.Cut(c.tail, []byte("]"))
+	return slices.Concat(c.plugins[0].indent, c.plugins[0].text, trailingSpace)
+}
+
+func quote(s string) []byte {
+	text, _ := json.Marshal(s)
+	return text
 }

@@ -1,101 +1,110 @@
 package install
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
-	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 )
 
-// platforms lists where each value of the chart's global.platform keeps CNI files on the host.
-var platforms = []struct{ name, confDir, binDir string }{
-	{"k3s", "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"},
-	{"k3d", "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/bin"},
-	{"microk8s", "/var/snap/microk8s/current/args/cni-network", "/var/snap/microk8s/current/opt/cni/bin"},
-	{"gke", "/etc/cni/net.d", "/home/kubernetes/bin"},
-}
+type findings []agentapi.Finding
 
-// platformsHolding returns advice that names the platforms whose directories hold what we miss.
-func platformsHolding(holds func(confDir, binDir string) (found string)) (advice []string) {
-	for _, p := range platforms {
-		if found := holds(settings.HostRoot+p.confDir, settings.HostRoot+p.binDir); found != "" {
-			advice = append(advice, fmt.Sprintf("global.platform=%s (the node has %s)", p.name, strings.TrimPrefix(found, settings.HostRoot)))
-		}
-	}
-	return advice
-}
-
-// otherConfigs names the platforms that have a network config in a directory other than ours.
-func (i *Installer) otherConfigs() []string {
-	ours, _ := os.Stat(i.set.ConfDir)
-	return platformsHolding(func(confDir, _ string) string {
-		theirs, _ := os.Stat(confDir)
-		// The usual directory says nothing about the platform.
-		if files, _ := configFiles(confDir); len(files) > 0 && !os.SameFile(ours, theirs) && confDir != settings.HostRoot+"/etc/cni/net.d" {
-			return files[0]
-		}
-		return ""
-	})
-}
-
-func (i *Installer) directoryAdvice() string {
-	if advice := i.otherConfigs(); len(advice) > 0 {
-		return "This looks like the wrong directory: set " + strings.Join(advice, " or ")
-	}
-	return "If pods already have a network, this is the wrong directory: set global.platform (k3s, k3d, microk8s, openshift) or cniConfDir"
+func (f *findings) add(check, problem, fix string) {
+	*f = append(*f, agentapi.Finding{Check: check, Problem: problem, Fix: fix})
 }
 
 // Inspect looks at the host's files as the runtime would, and returns what is wrong with them.
-func (i *Installer) Inspect() (findings []agentapi.Finding) {
-	add := func(check, fix, format string, args ...any) {
-		findings = append(findings, agentapi.Finding{Check: check, Problem: fmt.Sprintf(format, args...), Fix: fix})
-	}
-	files, _ := configFiles(i.set.ConfDir)
-	home, err := i.State()
-	if err != nil {
-		add("install", "Remove that cause; the agent then installs by itself.", "The plugin is not installed: %v", err)
+func (i *Installer) Inspect() []agentapi.Finding {
+	var f findings
+	config, stateErr := i.State()
+	if stateErr != nil {
+		f.add("install", fmt.Sprintf("The plugin is not installed: %v", stateErr),
+			"Remove that cause; the agent then installs by itself.")
 	}
 	if !i.set.Chained {
-		return findings
+		return f
 	}
-	if advice := i.otherConfigs(); len(advice) > 0 {
-		add("directories", "Set "+strings.Join(advice, " or ")+".", "The node has a network config outside the directory that the agent was given.")
+	if advice := i.platformsWithConfigs(); len(advice) > 0 {
+		f.add("directories", "The node has a network config outside the directory that the agent was given.",
+			"Set "+strings.Join(advice, " or ")+".")
 	}
-	if renamed, _ := filepath.Glob(filepath.Join(i.set.ConfDir, "*.cilium_bak")); len(renamed) > 0 && !i.set.DropIn {
-		add("cilium-exclusive", "Set cni.exclusive=false in Cilium's chart, then delete the renamed files.",
-			"Cilium has renamed %s, as it does in exclusive mode, in which it also removes our entry.", renamed[0])
+	// Cilium's renamed files outlast its exclusive mode, so they count only while our edits are undone.
+	renamed, _ := filepath.Glob(filepath.Join(i.set.ConfDir, "*.cilium_bak"))
+	if len(renamed) > 0 && errors.As(stateErr, &fightError{}) {
+		f.add("cilium-exclusive",
+			"Cilium has renamed "+renamed[0]+", as it does in exclusive mode, in which it also removes our entry.",
+			"Set cni.exclusive=false in Cilium's chart.")
 	}
-	if len(files) == 0 {
-		return findings
+	d, err := i.readDirectory()
+	if err != nil || len(d.files) == 0 || d.files[0].err != nil {
+		return f
 	}
-	first, err := readNetwork(files[0])
+	i.inspectChain(&f, d, config)
+	i.inspectBinDir(&f, d.files[0])
+	return f
+}
+
+func (i *Installer) inspectChain(f *findings, d *directory, config string) {
+	first := d.files[0]
+	dropIn, _ := first.dropInPath()
+	if config != "" && config != dropIn && !first.list.hasOurs() && !i.embedsEntry(first) {
+		f.add("install",
+			fmt.Sprintf("The runtime uses %s, which lacks the plugin; our entry is in %s.", first.path, config),
+			"Unset cniConfFileName, or remove the file that sorts first.")
+	}
+	// A primary CNI that went from x.conf to x.conflist could not remove an x.conf that we had renamed.
+	if original := d.originals[first.path]; original != nil {
+		if newer := find(d.theirs, stem(original.path)+listExt); newer != nil {
+			f.add("install", fmt.Sprintf("%s keeps the runtime from using %s.", original.path, newer.path),
+				"If the primary CNI now writes the second, delete the first.")
+		}
+	}
+}
+
+func (i *Installer) inspectBinDir(f *findings, first *network) {
+	if len(first.list.plugins) == 0 {
+		return
+	}
+	primary := filepath.Base(first.list.plugins[0].Type)
+	if _, err := os.Lstat(filepath.Join(i.mounts.binDir, primary)); err == nil {
+		return
+	}
+	advice := append(i.platformsWithBinary(primary), "cniBinDir")
+	f.add("directories",
+		fmt.Sprintf("The directory that the plugin was installed in lacks the primary plugin %q, "+
+			"so the runtime probably looks elsewhere.", primary),
+		"Set "+strings.Join(advice, " or ")+".")
+}
+
+// secretValue matches a JSON string under a key such as Calico's k8s_auth_token.
+var secretValue = regexp.MustCompile(
+	`(?i)("[\w.-]*(?:token|passw|secret|credential|key)[\w.-]*"\s*:\s*)"(?:[^"\\]|\\.)*"`)
+
+// Configs returns the network configs by file name, for a bug report. Values that may be secrets are
+// left out, and so is the text of a file that is no usable config, since it could be anything.
+func (i *Installer) Configs() map[string]string {
+	configs := map[string]string{}
+	d, err := i.readDirectory()
 	if err != nil {
-		return findings
+		return configs
 	}
-	if dropIn, _ := first.dropInPath(); home != "" && home != dropIn && !slices.ContainsFunc(first.list.plugins, first.list.isOurs) {
-		add("install", "Unset cniConfFileName, or remove the file that sorts first.", "The runtime uses %s, which lacks the plugin; our entry is in %s.", first.path, home)
+	files := slices.Clone(d.files)
+	for _, path := range d.dropIns {
+		files = append(files, readNetwork(path))
 	}
-	if original, wrapped := wrappedFrom(first.path); wrapped {
-		if newer := strings.TrimSuffix(original, filepath.Ext(original)) + listExt; slices.Contains(files, newer) {
-			add("install", "If the primary CNI now writes the second, delete the first.", "%s, which we made from %s, keeps the runtime from using %s.", first.path, original, newer)
+	for _, n := range files {
+		name, _ := filepath.Rel(d.path, n.path)
+		if n.err != nil {
+			// libcni's errors can quote the file.
+			configs[name] = fmt.Sprintf("(%d bytes that are not a usable network config)\n", len(n.data))
+			continue
 		}
+		configs[name] = secretValue.ReplaceAllString(string(n.data), `$1"REDACTED"`)
 	}
-	if len(first.list.plugins) > 0 {
-		primary := filepath.Base(typeOf(first.list.text(first.list.plugins[0])))
-		if _, err := os.Lstat(filepath.Join(settings.HostBin, primary)); err != nil {
-			advice := platformsHolding(func(_, binDir string) string {
-				if _, err := os.Lstat(filepath.Join(binDir, primary)); err == nil {
-					return filepath.Join(binDir, primary)
-				}
-				return ""
-			})
-			add("directories", "Set "+strings.Join(append(advice, "cniBinDir"), " or ")+".",
-				"The directory that the plugin was installed in lacks the primary plugin %q, so the runtime probably looks elsewhere.", primary)
-		}
-	}
-	return findings
+	return configs
 }

@@ -1,13 +1,14 @@
 // Package install keeps the plugin's binary, kubeconfig and network config entry on the host.
 //
-// It cannot stop a primary CNI from dropping our entry; it puts the entry back at once. Pods that
-// start in between are the reconciler's to repair.
+// Each pass reads the config directory once (directory.go), plans the edits that leave our entry in
+// one place (plan.go), and applies them in an order that never takes the plugin out of the chain
+// (edit.go). It cannot stop a primary CNI from dropping our entry; it puts the entry back at once.
+// Pods that start in between are the agent's to repair.
 package install
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"log/slog"
 	"path/filepath"
@@ -16,18 +17,15 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/fsnotify/fsnotify"
-
 	"istio-cni/internal/pure/netconf"
 	"istio-cni/internal/pure/settings"
 )
 
 const (
-	// pollInterval covers what inotify misses, and retries after a failure.
-	pollInterval = 2 * time.Second
-	// An edit that is undone within calm of being made counts towards a fight. In a fight we write once per calm.
-	calm        = 2 * time.Second
-	fightRounds = 10
+	// retryInterval is the time between passes after a failure, or without inotify.
+	retryInterval = 2 * time.Second
+	// idleInterval covers what inotify misses, such as a new mount.
+	idleInterval = 10 * time.Second
 )
 
 // Installer keeps the host's files in place.
@@ -37,132 +35,183 @@ type Installer struct {
 	// Count is told the result of each attempt that changes something or fails, in Istio's words.
 	Count func(result string)
 
-	set   settings.Install
-	entry netconf.Entry
-	log   *slog.Logger
+	set    settings.Install
+	entry  netconf.Entry
+	mounts mounts
+	log    *slog.Logger
 
 	// These belong to Run.
-	binary       fs.FileInfo
-	takesDropIns bool
-	wrote        time.Time
-	undone       bool
-	rounds       int
+	binary         fs.FileInfo // the installed binary, when it was last found to be right
+	hadKubeconfig  bool        // the kubeconfig has been right at least once
+	runtimeChecked bool        // the runtime is known to load drop-in files
+	lastPrimary    []byte      // the primary config, as of the last pass that installed
+	linkDirs       []string    // where the configs that are symbolic links lead
+	fight          fight
 
-	mu   sync.Mutex
-	home string
-	err  error
+	mu     sync.Mutex
+	config string
+	err    error
+}
+
+// mounts says where the agent's container sees things.
+type mounts struct {
+	hostRoot, binDir, pluginSource, serviceAccount string
 }
 
 // New returns an installer of entry.
 func New(set settings.Install, entry netconf.Entry, log *slog.Logger) *Installer {
-	return &Installer{set: set, entry: entry, log: log, err: errors.New("the plugin is not installed yet")}
+	return &Installer{
+		Count: func(string) {},
+		set:   set,
+		entry: entry,
+		mounts: mounts{
+			hostRoot:       settings.HostRoot,
+			binDir:         settings.HostBin,
+			pluginSource:   settings.Plugin,
+			serviceAccount: settings.ServiceAccount,
+		},
+		log: log,
+		err: errors.New("the plugin is not installed yet"),
+	}
 }
 
 // State returns the file that holds our entry, or why the plugin is not installed.
 func (i *Installer) State() (config string, err error) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	return i.home, i.err
+	return i.config, i.err
 }
 
-// Run installs, and installs again whenever something changes, until ctx is done.
+// Run installs, and installs again whenever something changes, until ctx is done. It puts the
+// plugin into the chain, so call it only once the agent can serve the plugin.
 func (i *Installer) Run(ctx context.Context) {
-	var events <-chan fsnotify.Event
-	var overflows <-chan error
-	watcher, err := fsnotify.NewBufferedWatcher(256)
+	watcher, err := newWatcher()
 	if err != nil {
 		i.log.Warn("cannot watch for changes, so only polling for them", "error", err)
-	} else {
-		defer func() { _ = watcher.Close() }()
-		events, overflows = watcher.Events, watcher.Errors
 	}
-	poll := time.NewTicker(pollInterval)
-	defer poll.Stop()
-	for {
-		home, _ := i.State()
-		for _, dir := range []string{i.set.ConfDir, filepath.Dir(home), settings.HostBin, settings.ServiceAccount, i.entry.RunDir} {
-			if watcher != nil && dir != "." {
-				_ = watcher.Add(dir) // again each time, since it may not have existed
-			}
-		}
-		i.sync(ctx)
-		// This lets a burst of events, our own among them, make one round.
-		time.Sleep(5 * time.Millisecond)
-		select {
-		case <-ctx.Done():
+	defer watcher.close()
+	for ctx.Err() == nil {
+		watcher.add(i.watchedPaths())
+		result := i.sync(ctx)
+		if ctx.Err() != nil {
 			return
-		case <-poll.C:
-		case <-overflows:
-		case <-events:
 		}
-		for len(events) > 0 {
-			<-events
+		i.publish(result)
+		switch {
+		case result.err() != nil || watcher.blind():
+			watcher.wait(ctx, retryInterval)
+		case result.wrote():
+			// A new file needs a new watch, and may have changed before it has one.
+			watcher.wait(ctx, 0)
+		default:
+			watcher.wait(ctx, idleInterval)
 		}
 	}
 }
 
-// sync installs the binary first, since CRI-O rejects a config that names a missing one.
-func (i *Installer) sync(ctx context.Context) {
-	var home string
-	var kubeconfigChanged, configChanged bool
-	var kubeconfigErr, configErr error
-	binaryChanged, binaryErr := i.syncBinary()
-	if _, missing := filepath.EvalSymlinks(installedBinary); missing == nil {
-		kubeconfigChanged, kubeconfigErr = i.syncKubeconfig()
-		home, configChanged, configErr = i.syncConfig(ctx)
+// watchedPaths names the kubeconfig and not its directory, which sees a write for every pod.
+func (i *Installer) watchedPaths() []string {
+	paths := []string{i.set.ConfDir, i.mounts.binDir, i.mounts.serviceAccount, i.kubeconfigPath()}
+	config, _ := i.State()
+	if config != "" {
+		paths = append(paths, filepath.Dir(config))
 	}
-	if errors.Is(configErr, errChanged) || ctx.Err() != nil {
-		return // the change brings another round
+	return append(paths, i.linkDirs...)
+}
+
+// A step is what became of one of the three things that we install.
+type step struct {
+	wrote bool
+	err   error
+}
+
+// A passResult is the outcome of one pass.
+type passResult struct {
+	binary, kubeconfig, config step
+	configPath                 string
+}
+
+func (r passResult) err() error  { return errors.Join(r.binary.err, r.kubeconfig.err, r.config.err) }
+func (r passResult) wrote() bool { return r.binary.wrote || r.kubeconfig.wrote || r.config.wrote }
+
+// sync makes one pass. The binary comes first, since CRI-O rejects a config that names a missing one.
+func (i *Installer) sync(ctx context.Context) passResult {
+	var r passResult
+	r.binary.wrote, r.binary.err = i.syncBinary()
+	if r.binary.err != nil && !exists(i.binaryPath()) {
+		return r
 	}
-	err := errors.Join(binaryErr, kubeconfigErr, configErr)
-	_, before := i.State()
+	r.kubeconfig.wrote, r.kubeconfig.err = i.syncKubeconfig()
+	if r.kubeconfig.err == nil {
+		i.hadKubeconfig = true
+	}
+	// A later failure to renew the kubeconfig is no reason to let pods start without the plugin.
+	if i.hadKubeconfig {
+		r.configPath, r.config = i.syncConfig(ctx)
+	}
+	return r
+}
+
+func (i *Installer) syncConfig(ctx context.Context) (config string, _ step) {
+	dir, err := i.readDirectory()
+	if err != nil {
+		return "", step{err: err}
+	}
+	i.linkDirs = dir.linkDirs()
+	plan := i.plan(ctx, dir)
+	edits := needed(plan.edits)
+	result := step{err: plan.err}
+	if i.fight.allows(len(edits) > 0, time.Now()) {
+		if err := i.applyAll(edits); err != nil {
+			return "", step{err: err}
+		}
+		i.fight.wrote(time.Now())
+		result.wrote = true
+	}
+	if plan.primary != nil && (result.wrote || len(edits) == 0) {
+		i.lastPrimary = plan.primary.data
+	}
+	if i.fight.raging() && plan.config != "" {
+		result.err = fightError{plan.config}
+	}
+	return plan.config, result
+}
+
+// publish updates State, and logs and counts what is new.
+func (i *Installer) publish(r passResult) {
+	if errors.Is(r.config.err, errChanged) {
+		return // the change brings another pass
+	}
+	err := r.err()
 	i.mu.Lock()
-	i.home, i.err = home, err
+	before := i.err
+	i.config, i.err = r.configPath, err
 	i.mu.Unlock()
 
-	switch {
-	case err == nil && (before != nil || binaryChanged || kubeconfigChanged || configChanged):
-		i.log.Info("plugin installed", "config", home, "wroteBinary", binaryChanged, "wroteKubeconfig", kubeconfigChanged, "wroteConfig", configChanged)
-		i.Count("SUCCESS")
-	case err == nil || before != nil && withoutDigits(before) == withoutDigits(err):
-	default:
-		i.log.Warn("plugin not installed", "error", err)
-		for result, failure := range map[string]error{"COPY_BINARIES_FAILURE": binaryErr, "CREATE_KUBECONFIG_FAILURE": kubeconfigErr, "CREATE_CNI_CONFIG_FAILURE": configErr} {
-			if failure != nil {
-				i.Count(result)
-			}
+	if err == nil {
+		if before != nil || r.wrote() {
+			i.log.Info("plugin installed", "config", r.configPath,
+				"wroteBinary", r.binary.wrote, "wroteKubeconfig", r.kubeconfig.wrote, "wroteConfig", r.config.wrote)
+			i.Count("SUCCESS")
 		}
+		return
+	}
+	if before != nil && withoutDigits(before) == withoutDigits(err) {
+		return
+	}
+	i.log.Warn("plugin not installed", "error", err)
+	if r.binary.err != nil {
+		i.Count("COPY_BINARIES_FAILURE")
+	}
+	if r.kubeconfig.err != nil {
+		i.Count("CREATE_KUBECONFIG_FAILURE")
+	}
+	if r.config.err != nil {
+		i.Count("CREATE_CNI_CONFIG_FAILURE")
 	}
 }
 
 // withoutDigits makes two failures compare equal although their temporary files differ.
 func withoutDigits(err error) string {
 	return strings.Join(strings.FieldsFunc(err.Error(), unicode.IsDigit), "")
-}
-
-func (i *Installer) syncConfig(ctx context.Context) (home string, changed bool, err error) {
-	home, edits, err := i.layout(ctx)
-	if home == "" {
-		return "", false, err
-	}
-	recent := time.Since(i.wrote) < calm
-	if !i.undone && !recent {
-		i.rounds = 0
-	}
-	if len(edits) > 0 && !i.undone {
-		i.undone = true
-		i.rounds++
-	}
-	if len(edits) > 0 && (i.rounds < fightRounds || !recent) {
-		if err := i.applyAll(edits); err != nil {
-			return "", false, err
-		}
-		i.wrote, i.undone, changed = time.Now(), false, true
-	} else if len(edits) == 0 {
-		i.undone = false
-	}
-	if i.rounds >= fightRounds {
-		return home, changed, fmt.Errorf("another program keeps undoing our change to %s. With Cilium, set cni.exclusive=false; or use CNI_DROP_IN", home)
-	}
-	return home, changed, err
 }

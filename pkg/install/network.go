@@ -1,135 +1,97 @@
 package install
 
 import (
-	"encoding/json"
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
-	"github.com/containernetworking/cni/pkg/utils"
 
 	"istio-cni/internal/pure/netconf"
 )
 
-// A single x.conf becomes x.conf.conflist. That name sorts just where the original did, cannot be
-// another program's, and says what to restore.
 const listExt = ".conflist"
 
-func wrappedFrom(path string) (original string, ok bool) {
-	original, ok = strings.CutSuffix(path, listExt)
-	return original, ok && (strings.HasSuffix(original, ".conf") || strings.HasSuffix(original, ".json"))
-}
-
-// configFiles lists the files that runtimes consider, in their order.
-func configFiles(dir string) ([]string, error) {
-	files, err := libcni.ConfFiles(dir, []string{".conf", listExt, ".json"})
-	slices.Sort(files)
-	return files, err
-}
-
-// A network is a config file that a runtime accepts.
+// A network is one config file.
 type network struct {
-	path       string
-	data       []byte
-	mode       fs.FileMode
+	path     string
+	data     []byte
+	mode     fs.FileMode
+	modified time.Time
+	// isRenamed says that the file is missing, and that data comes from the list that took its place.
+	isRenamed bool
+
+	// err says why a runtime would refuse the file. The fields below it are then empty.
+	err        error
 	name       string
 	inlineOnly bool
 	// list is the file, or what wrap makes of a single plugin's.
 	list conflist
 }
 
-func (n *network) single() bool { return filepath.Ext(n.path) != listExt }
+// isSingle reports whether the file holds one plugin and not a list, so that nothing can be chained in it.
+func (n *network) isSingle() bool { return filepath.Ext(n.path) != listExt }
 
-func readNetwork(path string) (*network, error) {
-	n, err := parseNetwork(path)
-	if err != nil {
-		return nil, fmt.Errorf("%s is not a usable network config: %w", path, err)
+func readNetwork(path string) *network {
+	n := &network{path: path}
+	err := n.read()
+	if err == nil {
+		err = n.parse()
 	}
-	return n, nil
+	if err != nil {
+		n.err = fmt.Errorf("%s is not a usable network config: %w", path, err)
+	}
+	return n
 }
 
-func parseNetwork(path string) (*network, error) {
-	info, err := os.Stat(path)
+func (n *network) read() error {
+	info, err := os.Stat(n.path)
 	if err != nil {
-		return nil, err
+		return err
 	}
+	n.mode, n.modified = info.Mode().Perm(), info.ModTime()
 	if !info.Mode().IsRegular() || info.Size() > netconf.MaxSize {
-		return nil, fmt.Errorf("it is not a regular file of at most %d bytes", netconf.MaxSize)
+		return fmt.Errorf("it is not a regular file of at most %d bytes", netconf.MaxSize)
 	}
-	n := &network{path: path, mode: info.Mode().Perm()}
-	if n.data, err = os.ReadFile(path); err != nil {
-		return nil, err
+	n.data, err = os.ReadFile(n.path)
+	return err
+}
+
+func (n *network) parse() error {
+	for _, mark := range []string{"\xef\xbb\xbf", "\xff\xfe", "\xfe\xff"} {
+		if bytes.HasPrefix(n.data, []byte(mark)) {
+			return errors.New("it starts with a byte-order mark, which runtimes refuse; save it as plain UTF-8")
+		}
 	}
-	list := n.data
-	if n.single() {
-		conf, err := libcni.NetworkPluginConfFromBytes(n.data)
+	text := n.data
+	if n.isSingle() {
+		single, err := libcni.NetworkPluginConfFromBytes(n.data)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		list = wrap(n.data, conf.Network.Name, conf.Network.CNIVersion)
+		if single.Network.Name == "" {
+			return errors.New("it has no name")
+		}
+		text = wrap(n.data, single.Network.Name, single.Network.CNIVersion)
 	}
-	conf, err := libcni.NetworkConfFromBytes(list)
+	config, err := libcni.NetworkConfFromBytes(text)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	n.name, n.inlineOnly = conf.Name, conf.LoadOnlyInlinedPlugins
-	n.list, err = parseConflist(list)
-	return n, err
+	n.name, n.inlineOnly = config.Name, config.LoadOnlyInlinedPlugins
+	n.list, err = parseConflist(text)
+	return err
 }
 
-func (i *Installer) isCopy(path string) bool {
-	var last netconf.Entry
-	if n, err := readNetwork(path); err == nil && len(n.list.plugins) > 0 {
-		_ = json.Unmarshal(n.list.text(n.list.plugins[len(n.list.plugins)-1]), &last)
+// hasChanged reports whether the file is no longer as it was read.
+func (n *network) hasChanged() bool {
+	data, err := os.ReadFile(n.path)
+	if n.isRenamed {
+		return !errors.Is(err, fs.ErrNotExist)
 	}
-	return last.Copy || path == i.ownedPath()
-}
-
-// primary reads the config that the runtime would use if our own copy were not there. If the first
-// file stays broken, containerd starts no pod but CRI-O uses the next, which comes with the error.
-func (i *Installer) primary(files []string) (*network, error) {
-	files = slices.DeleteFunc(slices.Clone(files), i.isCopy)
-	if pinned := i.set.ConfName; pinned != "" && pinned != i.set.OwnedName {
-		// Like Istio, accept x.conf for x.conflist and the other way round.
-		names := []string{pinned, pinned + listExt, pinned + "list", strings.TrimSuffix(pinned, "list"), strings.TrimSuffix(pinned, "list") + listExt}
-		for _, name := range names {
-			if at := slices.Index(files, filepath.Join(i.set.ConfDir, name)); at >= 0 {
-				return readNetwork(files[at])
-			}
-		}
-		return nil, fmt.Errorf("waiting for %s in %s, which CNI_CONF_NAME names. %s", pinned, i.set.ConfDir, i.directoryAdvice())
-	}
-	if len(files) == 0 {
-		return nil, fmt.Errorf("waiting for the primary CNI to write a network config into %s. %s", i.set.ConfDir, i.directoryAdvice())
-	}
-	n, err := readNetwork(files[0])
-	// A copy or a drop-in file of the first network must outlast the break.
-	if info, _ := os.Stat(files[0]); !i.set.Owned && !i.set.DropIn && (info == nil || time.Since(info.ModTime()) > calm) {
-		for next := 1; n == nil && next < len(files); next++ {
-			n, _ = readNetwork(files[next])
-		}
-	}
-	return n, err
-}
-
-func (i *Installer) ownedPath() string { return filepath.Join(i.set.ConfDir, i.set.OwnedName) }
-
-const dropInName = "zz-istio-cni.conf"
-
-func (n *network) dropInPath() (string, error) {
-	switch {
-	case n.single():
-		return "", fmt.Errorf("runtimes load drop-in files only for a .conflist, and the primary config is %s; unset CNI_DROP_IN", n.path)
-	case n.inlineOnly:
-		return "", fmt.Errorf("%s sets loadOnlyInlinedPlugins, so a drop-in file would be ignored; unset CNI_DROP_IN", n.path)
-	case utils.ValidateNetworkName(n.name) != nil:
-		return "", errors.New(n.path + " has an invalid network name")
-	}
-	return filepath.Join(filepath.Dir(n.path), n.name, dropInName), nil
+	return err != nil || !bytes.Equal(data, n.data)
 }

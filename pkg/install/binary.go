@@ -1,0 +1,69 @@
+package install
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"istio-cni/internal/pure/netconf"
+)
+
+func (i *Installer) binaryPath() string { return filepath.Join(i.mounts.binDir, netconf.Type) }
+func (i *Installer) markPath() string   { return filepath.Join(i.mounts.binDir, netconf.UninstallMark) }
+
+// syncBinary first removes the mark of an earlier uninstall, with which the plugin would pass pods through.
+func (i *Installer) syncBinary() (wrote bool, err error) {
+	unmark := removal(i.markPath())
+	if !unmark.isDone() {
+		if err := unmark.apply(); err != nil {
+			return false, fmt.Errorf("removing the mark of an earlier uninstall: %w", err)
+		}
+	}
+	path := i.binaryPath()
+	installed, err := os.Stat(path)
+	if err == nil && i.binary != nil && isUntouched(i.binary, installed) {
+		return false, nil
+	}
+	isRight := err == nil && installed.Mode().Perm()&0o100 != 0 && sameContent(i.mounts.pluginSource, path)
+	if !isRight {
+		if err := copyProgram(i.mounts.pluginSource, path); err != nil {
+			return false, fmt.Errorf("installing %s: %w", path, err)
+		}
+	}
+	i.binary, err = os.Stat(path)
+	return !isRight, err
+}
+
+func isUntouched(before, now fs.FileInfo) bool {
+	return os.SameFile(before, now) && before.ModTime().Equal(now.ModTime()) && before.Mode() == now.Mode()
+}
+
+func copyProgram(from, to string) error {
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = source.Close() }()
+	return replaceFile(to, source, 0o755, func() error { return nil })
+}
+
+func sameContent(a, b string) bool {
+	digestA, errA := digest(a)
+	digestB, errB := digest(b)
+	return errA == nil && errB == nil && bytes.Equal(digestA, digestB)
+}
+
+func digest(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	hash := sha256.New()
+	_, err = io.Copy(hash, file)
+	return hash.Sum(nil), err
+}
