@@ -1,39 +1,73 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
-# The chart needs a semantic version, which a bare commit id is not.
+# The chart and krew need a semantic version, which a bare commit id is not.
 CHART_VERSION ?= $(shell echo '$(VERSION)' | sed -E 's/^v//; /^[0-9]+\.[0-9]+\.[0-9]+/!s/^/0.0.0-g/')
 HUB ?= localhost
+# RELEASE_URL is where you will publish dist/. The krew manifest points there.
+RELEASE_URL ?=
+# The kubectl plugin is built for each platform, and the node's programs and the image for those of Linux.
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+export PINS ?= tools/debian.pins
+PREFIX ?= /usr/local
+# VULNDB names a copy of Go's vulnerability database.
+VULNDB ?=
 STEPS ?= 5000
 SEED ?=
 # RUN picks tests by name, as go test -run does.
 RUN ?=
 
-# Without this tag, NRI's library brings a WebAssembly runtime along.
-TAGS := nri_no_wasm
-BUILD := go build -trimpath -tags $(TAGS) -ldflags '-s -w -X istio-cni/internal/pure/version.Version=$(VERSION)'
-TEST := go test -trimpath -tags $(TAGS) -count=1 -run '$(RUN)'
+# Every go command gets the same flags, so that a package is compiled once. Without the tag, NRI's
+# library brings a WebAssembly runtime along.
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false -tags=nri_no_wasm
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(CURDIR)/.tools/kubernetes/bin:$(PATH):/usr/sbin:/sbin
 
-.PHONY: help build demo test e2e soak fuzz bench lint image dist generate clean race
+HOST := $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
+BUILD := go build -ldflags '-s -w -X istio-cni/internal/pure/version.Version=$(VERSION)'
+# make lint runs vet.
+TEST := go test -vet=off -count=1 -run '$(RUN)'
+# $(call commands,PLATFORM) gives the programs that run there.
+commands = $(if $(filter linux/%,$1),./cmd/...,./cmd/kubectl-istio_cni)
+SHARE = $(DESTDIR)$(PREFIX)/share/istio-cni
+# A release bears its commit's time, so that it comes out the same on any day.
+SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
+RELEASE = .tools/bin/release -version '$(VERSION)' -semver '$(CHART_VERSION)' -hub '$(HUB)' -url '$(RELEASE_URL)' \
+	-commit '$(shell git rev-parse HEAD 2>/dev/null)' -time '$(SOURCE_DATE_EPOCH)' -platforms '$(PLATFORMS)' \
+	-pins '$(PINS)' $(if $(filter 1 true yes,$(PUSH)),-push)
+
+.PHONY: help build install demo unit test e2e soak fuzz bench lint audit image dist pins generate clean race
 
 help: ## List these commands
 	@awk -F':.*## ' '/^[a-z0-9]+:.*## /{printf "  make %-9s %s\n", $$1, $$2}' Makefile
 
-build: ## Build bin/istio-cni and bin/install-cni
-	$(BUILD) -o bin/ ./cmd/...
+build: ## Build istio-cni, install-cni and kubectl-istio_cni in bin/; off Linux, the last alone
+	$(BUILD) -o bin/ $(call commands,$(HOST))
+
+install: ## Install the programs, the chart, the dashboard and the docs under PREFIX
+	mkdir -p '$(DESTDIR)$(PREFIX)/bin'
+	$(BUILD) -o '$(DESTDIR)$(PREFIX)/bin/' $(call commands,$(HOST))
+	rm -rf '$(SHARE)/deploy' '$(SHARE)/docs'
+	mkdir -p '$(SHARE)'
+	cp -R README.md SECURITY.md deploy docs '$(SHARE)'
+	sed -e 's/^version:.*/version: $(CHART_VERSION)/' -e 's/^appVersion:.*/appVersion: "$(VERSION)"/' \
+		deploy/charts/istio-cni/Chart.yaml >'$(SHARE)/deploy/charts/istio-cni/Chart.yaml'
 
 demo: build ## Capture four pods on a private node (root)
 	@tools/setup node
-	@go run -trimpath ./test/demo
+	@go run ./test/demo
 
-test: build race ## Run the unit and integration tests (root)
-	@tools/setup node chart
-	$(TEST) -timeout 15m -parallel 6 ./cmd/... ./internal/... ./pkg/... ./test/integration
-	cd tools/image && $(TEST) ./...
+unit: ## Run the unit tests
+	$(TEST) ./cmd/... ./internal/... ./pkg/...
 
-e2e: image ## Install the chart on a real kubelet and run real pods (root)
+test: build unit race ## Run the unit, integration and upgrade tests (root)
+	@tools/setup node chart monitoring released
+	$(TEST) -timeout 20m -parallel 6 ./test/integration
+	$(TEST) -skip TestBuildsOffLinux ./test/source
+	cd tools/release && $(TEST) ./...
+
+e2e: build ## Install the chart on a real kubelet and run real pods (root)
+	@$(MAKE) --no-print-directory image PLATFORMS=$(HOST)
 	@tools/setup node chart kubelet
-	go build -trimpath -o bin/standin ./test/standin
+	go build -o bin/standin ./test/standin
 	$(TEST) -timeout 15m -v ./test/e2e
 
 soak: build race ## Run the chaos test for STEPS steps, from SEED or a new seed (root)
@@ -42,31 +76,32 @@ soak: build race ## Run the chaos test for STEPS steps, from SEED or a new seed 
 
 fuzz: ## Fuzz each parser for 20 seconds
 	@git grep -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=: read -r file line; do \
-		go test -tags $(TAGS) -run '^$$' -fuzz "^$${line#func }$$" -fuzztime 20s "./$$(dirname $$file)" || exit; done
+		go test -run '^$$' -fuzz "^$${line#func }$$" -fuzztime 20s "./$$(dirname $$file)" || exit; done
 
 bench: build ## Time the plugin and the agent; GROWTH=1 adds a very large node (root)
 	@tools/setup node bench
-	@go run -trimpath ./test/bench $(if $(GROWTH),-growth)
+	@go run ./test/bench $(if $(GROWTH),-growth)
 
-lint: ## Run go vet and golangci-lint
+lint: ## Run golangci-lint, with go vet, and type-check the portable code for macOS and Windows
 	@tools/setup lint
-	go vet -trimpath -tags $(TAGS) ./...
 	golangci-lint run ./...
-	cd tools/image && golangci-lint run --config ../../.golangci.yml ./...
+	cd tools/release && golangci-lint run --config ../../.golangci.yml ./...
+	$(TEST) -run TestBuildsOffLinux ./test/source
 
-image: build ## Write dist/install-cni.tar; with PUSH=1, also push HUB/install-cni:VERSION
-	@tools/setup image
-	@mkdir -p dist
-	.tools/bin/image -name '$(HUB)/install-cni:$(VERSION)' -bin bin -out dist/install-cni.tar $(if $(filter 1 true yes,$(PUSH)),-push)
+audit: ## Run govulncheck, which needs to reach Go's vulnerability database
+	@tools/setup audit
+	govulncheck -tags nri_no_wasm $(if $(VULNDB),-db '$(VULNDB)') ./cmd/...
 
-dist: image ## Write the release's archives, chart and checksums to dist/
-	@tools/setup chart
-	rm -f dist/*.tgz dist/*.tar.gz
-	for arch in amd64 arm64; do \
-		GOARCH=$$arch $(BUILD) -o bin/linux-$$arch/ ./cmd/... && \
-		tar -czf dist/istio-cni-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 README.md docs -C bin/linux-$$arch istio-cni install-cni || exit; done
-	helm package deploy/charts/istio-cni --version '$(CHART_VERSION)' --app-version '$(VERSION)' --destination dist
-	cd dist && sha256sum install-cni.tar *.tar.gz *.tgz >SHA256SUMS
+image: $(addprefix for/,$(filter linux/%,$(PLATFORMS))) ## Write dist/install-cni.tar; PUSH=1 also pushes it to HUB
+	@tools/setup release
+	$(RELEASE) image
+
+dist: $(addprefix for/,$(PLATFORMS)) ## Write the whole release to dist/
+	@tools/setup release
+	$(RELEASE) dist
+
+pins: ## Pin the image to Debian's newest packages
+	tools/pin-debian >'$(PINS).new' && mv '$(PINS).new' '$(PINS)' || { rm -f '$(PINS).new'; exit 1; }
 
 generate: ## Regenerate the ztunnel messages (needs protoc)
 	go build -o .tools/bin/ google.golang.org/protobuf/cmd/protoc-gen-go
@@ -78,4 +113,8 @@ clean: ## Remove what the build made
 # The chaos test runs this agent.
 race:
 	@tools/setup race
-	CGO_ENABLED=1 go build -trimpath -race -tags $(TAGS) -o bin/race/ ./cmd/install-cni
+	CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/install-cni
+
+# for/linux/arm64 builds that platform's programs in bin/linux-arm64, for the oldest processors of the kind.
+for/%:
+	GOOS=$(*D) GOARCH=$(*F) GOAMD64=v1 GOARM64=v8.0 $(BUILD) -o bin/$(*D)-$(*F)/ $(call commands,$*)

@@ -1,8 +1,8 @@
-module istio-cni/tools/image
+module istio-cni/tools/release
 
 go 1.26.0
 
-tool istio-cni/tools/image
+tool istio-cni/tools/release
 
 require github.com/google/go-containerregistry v0.22.1
 
