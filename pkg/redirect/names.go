@@ -1,6 +1,10 @@
 package redirect
 
-import "istio-cni/internal/pure/rules"
+import (
+	"istio-cni/internal/kernel/hostprobe"
+	"istio-cni/internal/kernel/watch"
+	"istio-cni/internal/pure/rules"
+)
 
 // These types are described where they are declared, in a package that builds on any system.
 type (
@@ -36,3 +40,13 @@ const (
 
 // DefaultProbeSource returns the addresses that Istio uses, which running pods have in their rules.
 func DefaultProbeSource() ProbeSource { return rules.DefaultProbeSource() }
+
+// Host keeps the node's rule that gives its own connections to ambient pods the probe address as
+// their source, which the pods let in uncaptured.
+type Host = hostprobe.Host
+
+// A Watcher tells Pods and a Host of changes that others make, from one goroutine: its Run.
+type Watcher = watch.Watcher
+
+// NewWatcher returns a Watcher, which its Run closes.
+func NewWatcher() (*Watcher, error) { return watch.NewWatcher() }

@@ -1,72 +1,106 @@
+// Package redirect makes one pod's network namespace hold a capture's rules and routing, and tells
+// whether it does.
+//
+// The rules are read back whole, so an edit shows. What it cannot see is a way around them that a pod
+// with NET_ADMIN builds elsewhere, such as marking its packets as the proxy's.
 package redirect
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
-	"reflect"
 
+	"istio-cni/internal/kernel/netfilter"
 	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/kernel/routing"
+	"istio-cni/internal/kernel/watch"
+	"istio-cni/internal/pure/rules"
 )
 
 // Pod programs one pod's namespace, which the caller keeps open and has checked not to be the
-// host's. It is not safe for concurrent use, and must be closed.
+// host's. It is not safe for concurrent use, and must be closed. From the first Apply or Check it holds
+// two sockets, and a third if its rules are protected.
 type Pod struct {
 	NS      *netns.NS
 	Backend Backend
+	// Protect asks for rules that nothing in the pod can change while the Pod is open.
+	Protect bool
+	// Watcher, if set, calls OnChange when somebody else changes the namespace's rules, links, addresses
+	// or routes: once, until the next Apply or Check. OnChange must not block.
+	Watcher  *Watcher
+	OnChange func()
 
-	kernel kernel
-	watch  *watch
-	// network, and that the routing is right if routed is set, hold until the watch fires.
-	network network
-	routed  bool
-	// proof is the last state in which the packet rules were known to be right.
-	proof *proof
+	keeper  netfilter.Keeper
+	alarm   watch.Alarm
+	watched bool
+	target  target
+
+	// network holds if networkKnown is set, and the routing is right if routed is, until feed has news.
+	feed         *watch.Feed
+	network      routing.Network
+	networkKnown bool
+	routed       bool
+	// pruned says that no routing is left over from another mode.
+	pruned bool
+	// staleQueries says that the rules have changed, and conntrack has not been brought in line yet.
+	staleQueries bool
 }
 
-// Close closes the Pod's sockets, which keep the namespace alive. The rules stay.
+// Facts describe a pod's rules.
+type Facts struct {
+	// Backend is the one in use. It is iptables if the pod's own rules stood ahead of Istio's there.
+	Backend Backend
+	// OwnNAT says that the pod has NAT rules of its own.
+	OwnNAT    bool
+	Protected bool
+	// Unprotected says why, if Protect was asked for.
+	Unprotected string
+	// Watched is false where OnChange does not hear of every change, so that the caller must poll.
+	Watched bool
+}
+
+// Facts are as of the last Apply or Check.
+func (p *Pod) Facts() Facts {
+	f := p.keeper.Facts()
+	return Facts{f.Backend, f.OwnNAT, f.Protected, f.Unprotected, p.watched}
+}
+
+// Close closes the Pod's sockets, which keep the namespace alive. The rules stay, no longer protected.
+// The Pod may be used again.
 func (p *Pod) Close() {
-	p.kernel.close()
-	p.watch.close()
-	p.watch = nil
+	p.alarm.Close()
+	p.keeper.Close()
+	p.feed.Close()
+	p.feed, p.target = nil, target{}
+	p.watched, p.networkKnown, p.routed, p.pruned = false, false, false, false
 }
 
 // Addresses returns the namespace's routable addresses, but for those on lo.
 func (p *Pod) Addresses() ([]netip.Addr, error) {
-	if !p.watch.fired() {
-		return p.network.addrs, nil
+	// The news stays in the feed, for the watcher and the next Apply.
+	if p.networkKnown && !p.feed.Pending() {
+		return p.network.Addrs, nil
 	}
-	p.routed = false
-	err := p.kernel.do(p.NS, func() (err error) {
-		if p.watch == nil {
-			p.watch, err = openWatch()
-		}
-		if err == nil {
-			p.network, err = p.kernel.network()
-		}
+	var now routing.Network
+	err := p.NS.Do(func() (err error) {
+		now, err = routing.ReadNetwork()
 		return err
 	})
-	if err != nil {
-		p.Close()
-	}
-	return p.network.addrs, err
-}
-
-type proof struct {
-	capture Capture
-	ipv6    bool
-	stamp   stamp
-	policy  *policy
-	alias   bool
+	return now.Addrs, err
 }
 
 // Check says how the namespace differs from c. It writes nothing, and reads the rules only if
 // somebody has written any since they were last found right.
-func (p *Pod) Check(ctx context.Context, c Capture) (Drift, error) { return p.converge(ctx, c, false) }
+func (p *Pod) Check(ctx context.Context, c Capture) (Drift, error) {
+	return p.converge(ctx, request{c, netfilter.Check, routing.Ours})
+}
 
 // Apply makes the namespace capture as c says, and returns what it had to put right. It replaces
-// whatever we or Istio left in any back end, and leaves the pod's own rules alone.
-func (p *Pod) Apply(ctx context.Context, c Capture) (Drift, error) { return p.converge(ctx, c, true) }
+// whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone.
+func (p *Pod) Apply(ctx context.Context, c Capture) (Drift, error) {
+	return p.converge(ctx, request{c, netfilter.Apply, routing.Ours})
+}
 
 // Remove takes out all that we or Istio put into the namespace.
 func (p *Pod) Remove(ctx context.Context) error {
@@ -74,87 +108,35 @@ func (p *Pod) Remove(ctx context.Context) error {
 	return err
 }
 
-// HasAmbientRouting reports whether we or Istio have set the pod up for ambient mode. The routing
-// is the same in every back end, goes in before the rules and comes out after them.
-func (p *Pod) HasAmbientRouting() (found bool, err error) {
-	err = p.kernel.do(p.NS, func() error {
-		rules, err := p.kernel.policyRules()
-		found = ambientPolicy.in(rules, ipv4)
-		return err
-	})
-	return found, err
+// HandBack is Apply under the names, routing table and priority that Istio removes. Backend must be a
+// flavour of iptables by then.
+func (p *Pod) HandBack(ctx context.Context, c Capture) error {
+	if p.Backend == Nftables {
+		return errors.New("only iptables can be handed back to Istio")
+	}
+	_, err := p.converge(ctx, request{c, netfilter.Apply, routing.Istios})
+	return err
 }
 
-func (p *Pod) converge(ctx context.Context, c Capture, write bool) (drift Drift, err error) {
-	if _, err := p.Addresses(); err != nil {
-		return "", err
-	}
-	err = p.kernel.do(p.NS, func() error {
-		drift, err = p.convergeIn(ctx, c, write)
+func (p *Pod) configure() {
+	p.keeper.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
+}
+
+func (p *Pod) converge(ctx context.Context, r request) (drift Drift, err error) {
+	p.configure()
+	p.alarm.Silence()
+	err = p.NS.Do(func() (err error) {
+		pass := pass{Pod: p, request: r}
+		defer pass.router.Close()
+		drift, err = pass.run(ctx)
 		return err
 	})
-	if err != nil && c.Sidecar != nil && p.Backend != Nftables && p.NS.InOtherUserNamespace() {
-		err = fmt.Errorf("iptables cannot match the proxy's uid in a pod with hostUsers: false; set NATIVE_NFTABLES=true (%w)", err)
+	isSet := p.alarm.Set(p.Watcher, p.OnChange, p.feed, p.keeper.Feed())
+	onIptables := p.keeper.Facts().Backend != Nftables
+	p.watched = isSet && p.feed != nil && p.keeper.Feed() != nil && p.keeper.Facts().Backend != IptablesLegacy
+	if err != nil && r.capture.Sidecar != nil && onIptables && p.NS.InOtherUserNamespace() {
+		err = fmt.Errorf(
+			"iptables cannot match the proxy's uid in a pod with hostUsers: false; set NATIVE_NFTABLES=true (%w)", err)
 	}
 	return drift, err
-}
-
-func (p *Pod) convergeIn(ctx context.Context, c Capture, write bool) (drift Drift, err error) {
-	k, n := &p.kernel, p.network
-	if write && !p.routed && !n.loIPv6 && c != (Capture{}) {
-		// containerd runs the loopback plugin beside the chain, not before it.
-		if err = k.route.LinkSetUp(lo); err == nil {
-			n, err = k.network()
-		}
-	}
-	if err != nil {
-		return "", err
-	}
-	// The stamp is read before the rules, so a write in between shows as a new stamp next time.
-	now := &proof{capture: c, ipv6: wantsIPv6Capture(c, n)}
-	if now.stamp, err = k.readStamp(p.Backend); err != nil {
-		return "", err
-	}
-
-	var steps []func() error
-	var rs *ruleset
-	if old := p.proof; old != nil && old.stamp == now.stamp && old.ipv6 == now.ipv6 && reflect.DeepEqual(old.capture, c) {
-		if now = old; p.routed {
-			return InPlace, nil
-		}
-	} else {
-		p.proof, p.routed, rs = nil, false, rulesCapture(c, n)
-		now.policy, now.alias = rs.policy, rs.alias
-		if drift, steps, err = k.diff(ctx, p.Backend, rs); err != nil {
-			return "", err
-		}
-	}
-	if drift == InPlace {
-		p.proof = now
-	}
-	routing, err := k.missingRouting(now.policy, now.alias, now.ipv6, n)
-	if p.routed = err == nil && len(routing) == 0; drift == InPlace && len(routing) > 0 {
-		drift = Routes
-	}
-	if err != nil || !write {
-		return drift, err
-	}
-
-	if err := run(routing); err != nil {
-		return drift, fmt.Errorf("adding policy routes: %w", err)
-	}
-	if err := run(steps); err != nil {
-		return drift, err
-	}
-	if now.stamp.pristine() && len(steps) > 0 {
-		// Nobody else has ever written here, so the rules need not be read back.
-		if now.stamp, err = k.readStamp(p.Backend); err == nil {
-			p.proof = now
-		}
-		return drift, err
-	}
-	if rs == nil {
-		return drift, nil
-	}
-	return drift, k.pruneRouting(rs, n)
 }

@@ -7,9 +7,11 @@ import (
 	"os"
 	"runtime"
 
+	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
 
+// threadPath is right even where /proc is of another PID namespace, which netns.Get and netns.New are not.
 const threadPath = "/proc/thread-self/ns/net"
 
 // ID identifies a namespace while somebody holds it. The kernel reuses the numbers afterwards.
@@ -46,15 +48,22 @@ func Open(path string) (*NS, error) {
 
 // FromFD takes ownership of fd, even when it fails.
 func FromFD(fd int, name string) (*NS, error) {
-	var fs unix.Statfs_t
 	var st unix.Stat_t
-	if unix.Fstatfs(fd, &fs) == nil && fs.Type == unix.NSFS_MAGIC && unix.Fstat(fd, &st) == nil {
-		if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err == nil && kind == unix.CLONE_NEWNET {
-			return &NS{ID{st.Dev, st.Ino}, os.NewFile(uintptr(fd), name)}, nil
-		}
+	if !isNetwork(fd) || unix.Fstat(fd, &st) != nil {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("%s is not a network namespace", name)
 	}
-	_ = unix.Close(fd)
-	return nil, fmt.Errorf("%s is not a network namespace", name)
+	return &NS{ID{st.Dev, st.Ino}, os.NewFile(uintptr(fd), name)}, nil
+}
+
+// isNetwork asks the file system first, since another kind of file could take the ioctl for anything.
+func isNetwork(fd int) bool {
+	var fs unix.Statfs_t
+	if unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.NSFS_MAGIC {
+		return false
+	}
+	kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE)
+	return err == nil && kind == unix.CLONE_NEWNET
 }
 
 // Current opens the calling thread's network namespace.
@@ -62,8 +71,11 @@ func Current() (*NS, error) { return Open(threadPath) }
 
 // New creates an empty network namespace.
 func New() (ns *NS, err error) {
-	err = away(func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) },
-		func() error { ns, err = Current(); return err })
+	unshare := func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) }
+	err = away(unshare, func() (err error) {
+		ns, err = Current()
+		return err
+	})
 	return ns, err
 }
 
@@ -92,14 +104,14 @@ func (ns *NS) Control(f func(fd int) error) error {
 func (ns *NS) Do(f func() error) error { return away(ns.enter, f) }
 
 func (ns *NS) enter() error {
-	return ns.Control(func(fd int) error { return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET)) })
+	return ns.Control(func(fd int) error { return os.NewSyscallError("setns", netns.Set(netns.NsHandle(fd))) })
 }
 
 func away(leave, f func() error) error {
 	runtime.LockOSThread()
-	home, err := unix.Open(threadPath, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	home, err := netns.GetFromPath(threadPath)
 	if err == nil {
-		defer func() { _ = unix.Close(home) }()
+		defer func() { _ = home.Close() }()
 		err = leave()
 	}
 	if err != nil {
@@ -108,7 +120,7 @@ func away(leave, f func() error) error {
 	}
 	defer func() {
 		// A thread stranded in one pod would write the next pod's rules there.
-		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil {
+		if err := netns.Set(home); err != nil {
 			panic(fmt.Errorf("leaving a network namespace: %w", err))
 		}
 		runtime.UnlockOSThread()

@@ -74,7 +74,6 @@ func (a *Ambient) outbound(out Chain) {
 func (a *Ambient) replies(set *Set, f Family) {
 	const arrival = ReplyMark | ArrivalBit
 	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
-	set.Policy = Policy{Mark: ReplyMark, Mask: AmbientMask}
 	in.Add(whyReplies, Action{Verb: SetConnMark, Value: ReplyMark, Mask: AmbientMask}, byZtunnel())
 	out.Add(whyReplies, Action{Verb: RestoreMark}, ConnMarked(ReplyMark, AmbientMask))
 	if set.Format < Format2 {
@@ -85,8 +84,4 @@ func (a *Ambient) replies(set *Set, f Family) {
 	out.Add(whyGuestReplies, mark, TCP, OverLo, byZtunnel())
 	toGuest := ConnMarked(ambientGuestMark, AmbientMask)
 	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: arrival}, TCP, Not(FromLo), toGuest)
-	if len(a.VirtualInterfaces) > 0 {
-		// This costs two routing rules, which a pod that names no guests is spared.
-		set.Policy.ArrivalMark = arrival
-	}
 }

@@ -3,6 +3,7 @@ package rules
 import (
 	"net/netip"
 	"slices"
+	"sync"
 )
 
 // Family is IPv4 or IPv6, by netfilter's numbers, which are also Linux's address families.
@@ -119,12 +120,23 @@ type Set struct {
 	Format Format
 	Scope  Scope
 	Rules  []Rule
-	// Policy, unless it is zero, delivers packets with a mark locally.
-	Policy Policy
-	// Alias puts AliasIPv6 on lo.
+	// Alias says that AliasIPv6 is on lo.
 	Alias bool
 	// Members are the addresses that the host's rule starts with. They change without the rules.
 	Members []netip.Addr
+
+	rendered sync.Map
+}
+
+// Rendered returns render(s), which it calls only once for each type of result. The Set must be
+// complete by then. Most pods of a node share a few Sets, so their rules are rendered just once.
+func Rendered[T any](s *Set, render func(*Set) T) T {
+	key := (*T)(nil)
+	known, found := s.rendered.Load(key)
+	if !found {
+		known, _ = s.rendered.LoadOrStore(key, render(s))
+	}
+	return known.(T)
 }
 
 // AliasIPv6 is the source of Envoy's connections to the application.
@@ -137,6 +149,20 @@ type Policy struct {
 	// src_valid_mark, the kernel looks up such a packet's source with its mark, and drops the packet if
 	// the answer is "local". A mark of their own lets that lookup step around the policy.
 	ArrivalMark uint32
+}
+
+// PolicyOf returns the policy that a capture's rules need, which is zero if they need none.
+func PolicyOf(c Capture) Policy {
+	switch {
+	case c.Sidecar != nil && c.Sidecar.TProxy:
+		return Policy{Mark: TProxyMark, Mask: AllBits &^ ArrivalBit, ArrivalMark: TProxyMark | ArrivalBit}
+	case c.Ambient != nil && len(c.Ambient.VirtualInterfaces) > 0:
+		return Policy{Mark: ReplyMark, Mask: AmbientMask, ArrivalMark: ReplyMark | ArrivalBit}
+	case c.Ambient != nil:
+		// ArrivalMark costs two more routing rules, which a pod that names no guests is spared.
+		return Policy{Mark: ReplyMark, Mask: AmbientMask}
+	}
+	return Policy{}
 }
 
 // A Rule acts on the packets of one family, in one slot, that meet all its conditions.
@@ -174,6 +200,18 @@ func (s *Set) NamesInterface(name string) bool {
 	for _, r := range s.Rules {
 		for _, c := range r.Conds {
 			if name != "lo" && slices.Contains(c.Interfaces, Interface{name}) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// DependsOnRoute reports whether a rule tests for an outgoing interface other than lo.
+func (s *Set) DependsOnRoute() bool {
+	for _, r := range s.Rules {
+		for _, c := range r.Conds {
+			if c.Field == OutInterface && !slices.Equal(c.Interfaces, OverLo.Interfaces) {
 				return true
 			}
 		}

@@ -136,7 +136,6 @@ func (s *Sidecar) transparent(set *Set, f Family) {
 	if set.Format >= Format2 {
 		arrival |= ArrivalBit
 	}
-	set.Policy = Policy{Mark: TProxyMark, Mask: AllBits &^ ArrivalBit, ArrivalMark: arrival}
 
 	in.Add(why, Action{Verb: SetConnMark, Value: TProxyMark, Mask: AllBits}, TCP, asClient)
 	in.Pass(whyProxy, TCP, asClient)

@@ -1,0 +1,177 @@
+package redirect
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"istio-cni/internal/kernel/conntrack"
+	"istio-cni/internal/kernel/netfilter"
+	"istio-cni/internal/kernel/routing"
+	"istio-cni/internal/kernel/watch"
+	"istio-cni/internal/pure/rules"
+)
+
+type request struct {
+	capture Capture
+	mode    netfilter.Mode
+	layout  routing.Layout
+}
+
+// A pass is one Apply, Check or HandBack, on a thread inside the namespace.
+type pass struct {
+	*Pod
+	request
+	router routing.Router
+}
+
+// run goes round again if somebody else may have changed the routing while we did.
+func (p *pass) run(ctx context.Context) (first Drift, err error) {
+	for round := range netfilter.MaxWrites + 1 {
+		p.router.Writes = 0
+		drift, err := p.round(ctx)
+		if round == 0 {
+			first = drift
+		}
+		if err != nil {
+			p.routed = false
+			return first, err
+		}
+		if p.router.Writes == 0 || p.feed.Drain() == p.router.Writes {
+			return first, p.dropStaleQueries()
+		}
+		p.networkKnown, p.routed = false, false
+	}
+	return first, netfilter.ErrContested
+}
+
+// round puts the routing in before the rules that need it, and takes it out after them.
+func (p *pass) round(ctx context.Context) (Drift, error) {
+	plan, err := p.planRouting()
+	if err != nil {
+		return "", err
+	}
+	if p.mode == netfilter.Apply {
+		if err := p.router.Add(plan); err != nil {
+			return plan.Drift, err
+		}
+	}
+	outcome, err := p.keeper.Converge(ctx, p.target.goal(), p.mode)
+	drift := combine(outcome.Drift, plan.Drift)
+	if err != nil {
+		return drift, err
+	}
+	if p.mode == netfilter.Check {
+		p.routed = plan.Tidy()
+		return drift, nil
+	}
+
+	isFresh := outcome.Pristine && outcome.Wrote
+	movedOnly := p.layout == routing.Istios || outcome.Drift == InPlace || outcome.Drift == Outdated
+	p.staleQueries = p.staleQueries || outcome.Wrote && !isFresh && !movedOnly
+	want := p.target.routing(p.layout)
+	if !p.pruned && !isFresh && want.Policy == (rules.Policy{}) {
+		if plan, err = p.router.Plan(want, p.network, routing.Leftovers); err != nil {
+			return drift, err
+		}
+	}
+	err = p.router.Remove(plan)
+	p.routed, p.pruned = err == nil && p.layout == routing.Ours, err == nil
+	if plan.ChangesAddresses() {
+		p.networkKnown = false
+	}
+	return drift, err
+}
+
+func combine(ofRules, ofRouting Drift) Drift {
+	if ofRules == InPlace || ofRules == Outdated && ofRouting == Routes {
+		return ofRouting
+	}
+	return ofRules
+}
+
+// planRouting brings network and target up to date, and says what the routing lacks.
+func (p *pass) planRouting() (routing.Plan, error) {
+	wasRouted := p.routed
+	plan, err := p.planRoutingNow()
+	if err != nil || !wasRouted || plan.Drift != Routes || p.mode == netfilter.Check {
+		return plan, err
+	}
+	// Switching IPv6 off takes routes and addresses away one by one. Half-way, that looks like damage.
+	if err := p.router.RaiseLoopback(); err != nil {
+		return plan, err
+	}
+	return p.planRoutingNow()
+}
+
+func (p *pass) planRoutingNow() (routing.Plan, error) {
+	if err := p.readNetwork(); err != nil {
+		return routing.Plan{}, err
+	}
+	now := targetOf(p.capture, p.network)
+	if !now.same(p.target) {
+		p.keeper.Invalidate()
+		p.routed, p.pruned = false, false
+	}
+	p.target = now
+	if p.routed && p.layout == routing.Ours {
+		return routing.Plan{}, nil
+	}
+	return p.router.Plan(now.routing(p.layout), p.network, routing.OnlyWanted)
+}
+
+func (p *pass) readNetwork() (err error) {
+	if p.feed == nil {
+		if p.feed, err = watch.Subscribe(watch.Network); err != nil {
+			return err
+		}
+	} else if p.feed.Drain() > 0 {
+		p.networkKnown, p.routed = false, false
+	}
+	if !p.networkKnown {
+		p.network, err = routing.ReadNetwork()
+	}
+	if err == nil && !p.routed && !p.network.LoIPv6 && p.mode == netfilter.Apply && p.capture != (Capture{}) {
+		// containerd runs the loopback plugin beside the chain, not before it.
+		err = p.router.RaiseLoopback()
+		if err == nil && p.feed.Drain() > 0 {
+			p.network, err = routing.ReadNetwork()
+		}
+	}
+	p.networkKnown = err == nil
+	return err
+}
+
+// dropStaleQueries lets a DNS socket that is in use follow the new rules. TCP connections are left as
+// they are, since they could only be broken.
+func (p *pass) dropStaleQueries() error {
+	if !p.staleQueries || p.mode == netfilter.Check {
+		return nil
+	}
+	var set *rules.Set
+	err := conntrack.DropQueries(func(q conntrack.Query) bool {
+		if set == nil {
+			set = p.target.build(p.target.stack, rules.Current)
+		}
+		return isStale(q, set, p.network.Addrs)
+	})
+	p.staleQueries = err != nil
+	return err
+}
+
+// isStale picks the queries that the rules once redirected and now would not, or the other way round.
+// It leaves alone those of the proxy and of guests, and those that the pod's own NAT has taken.
+func isStale(q conntrack.Query, set *rules.Set, addrs []netip.Addr) bool {
+	redirected := q.Lands.Port() == rules.DNSProxyPort && q.Lands.Addr().IsLoopback()
+	direct := q.Lands == q.To && slices.Contains(addrs, q.From.Addr())
+	if q.Zone == rules.UpstreamZone || !redirected && !direct {
+		return false
+	}
+	// An entry does not say which interface it would leave by, so where that may decide, it has to go.
+	if set.DependsOnRoute() {
+		return true
+	}
+	query := rules.Connection{UDP: true, From: q.From.Addr(), To: q.To, UID: rules.AllBits, GID: rules.AllBits}
+	rule, _ := set.Decider(addrs, rules.Packet{Connection: query})
+	return redirected != (rule.Action.Verb == rules.Redirect)
+}

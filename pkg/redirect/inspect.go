@@ -1,0 +1,114 @@
+package redirect
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"istio-cni/internal/kernel/netfilter"
+	"istio-cni/internal/kernel/routing"
+	"istio-cni/internal/pure/rules"
+)
+
+// HasAmbientRouting reports whether we or Istio have set the pod up for ambient mode. The routing
+// is the same in every back end, goes in before the rules and comes out after them.
+func (p *Pod) HasAmbientRouting() (found bool, err error) {
+	err = p.NS.Do(func() (err error) {
+		var router routing.Router
+		defer router.Close()
+		found, err = router.HasRuleFor(rules.ReplyMark)
+		return err
+	})
+	return found, err
+}
+
+// reader returns a Keeper for looking, which leaves the Pod's own as it is. Any back end can look at all.
+func (p *Pod) reader() *netfilter.Keeper {
+	var k netfilter.Keeper
+	k.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: cmp.Or(p.Backend, IptablesLegacy)})
+	return &k
+}
+
+// Captures reports whether the pod's traffic is captured: by our rules in any back end or release, or
+// by Istio's. It only looks. For an ambient pod, c need not have the node's settings for DNS, IPv6 and
+// probes, which only the agent knows.
+func (p *Pod) Captures(ctx context.Context, c Capture) (captures bool, err error) {
+	if c == (Capture{}) {
+		return false, nil
+	}
+	alike := func(h rules.Holding) bool {
+		return c.Ambient != nil && h.Outbound && (h.Inbound || c.Ambient.BypassInbound)
+	}
+	err = p.NS.Do(func() error {
+		network, err := routing.ReadNetwork()
+		if err != nil {
+			return err
+		}
+		t := targetOf(c, network)
+		captures, err = p.reader().Captures(ctx, t.goal(), alike)
+		policy := rules.PolicyOf(c)
+		if !captures || policy == (rules.Policy{}) {
+			return err
+		}
+		families := slices.DeleteFunc(t.stack.Families(), func(f rules.Family) bool {
+			return !slices.ContainsFunc(network.Addrs, func(a netip.Addr) bool { return rules.FamilyOf(a) == f })
+		})
+		var router routing.Router
+		defer router.Close()
+		captures, err = router.Delivers(policy.Mark, families)
+		return err
+	})
+	return captures, err
+}
+
+// maxDumpSection limits each part of a dump, in bytes.
+const maxDumpSection = 16 << 10
+
+var errSectionFull = errors.New("cut short")
+
+// A section takes a limited amount of text, and then fails.
+type section struct {
+	text strings.Builder
+	full bool
+}
+
+func (s *section) Write(data []byte) (int, error) {
+	room := maxDumpSection - s.text.Len()
+	s.text.Write(data[:min(room, len(data))])
+	if len(data) > room {
+		s.full = true
+		return room, errSectionFull
+	}
+	return len(data), nil
+}
+
+// Dump describes what the kernel holds, the pod's own rules too, as bounded text for a bug report. A
+// part that cannot be read says why.
+func (p *Pod) Dump(ctx context.Context) (string, error) {
+	var text strings.Builder
+	add := func(title string, fill func(io.Writer) error) {
+		var s section
+		err := fill(&s)
+		if s.full {
+			err = errSectionFull
+		}
+		if s.text.Len() > 0 || err != nil {
+			fmt.Fprintf(&text, "# %s\n%s", title, s.text.String())
+		}
+		if err != nil {
+			fmt.Fprintf(&text, "\n# %v\n", err)
+		}
+	}
+	err := p.NS.Do(func() error {
+		var router routing.Router
+		defer router.Close()
+		add("routing", router.Dump)
+		return p.reader().Dump(ctx, add)
+	})
+	return text.String(), err
+}
