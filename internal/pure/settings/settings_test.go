@@ -31,12 +31,13 @@ func TestTheReferenceMatchesTheCode(t *testing.T) {
 		t.Errorf("docs/reference.md should have this table:\n%s", table)
 	}
 
+	reference += read(t, "../../../docs/capture.md")
 	known := map[string]bool{}
 	for file, pattern := range map[string]string{"../annotation/annotation.go": `= "(.+)"`, "../../../pkg/mesh/selector.go": `dataplaneMode = "(.+)"`,
 		"../../../pkg/nodeagent/metrics.go": `"((?:istio_cni|ztunnel|nodeagent)_\w+)"`} {
 		for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(read(t, file), -1) {
 			if known[match[1]] = true; !strings.Contains(reference, "`"+match[1]+"`") {
-				t.Errorf("docs/reference.md lacks %s", match[1])
+				t.Errorf("docs/reference.md and docs/capture.md lack %s", match[1])
 			}
 		}
 	}
