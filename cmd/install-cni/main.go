@@ -4,16 +4,17 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"istio-cni/internal/program/cli"
 	"istio-cni/internal/pure/settings"
 	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/nodeagent"
 )
 
@@ -26,8 +27,6 @@ func main() {
 			"The subcommands exit with 1 when they find something wrong, and with 2 when they cannot do their work.",
 		Version:           version.Version,
 		Args:              cobra.NoArgs,
-		SilenceUsage:      true,
-		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := errors.Join(settings.FromEnvironment(cmd.Flags()), set.Validate()); err != nil {
@@ -39,11 +38,10 @@ func main() {
 		},
 	}
 	set.Flags(root.Flags())
-	root.AddCommand(cli.Commands()...)
-	if err := root.Execute(); errors.Is(err, cli.ErrUnhealthy) {
-		os.Exit(1)
-	} else if err != nil {
-		fmt.Fprintln(os.Stderr, "install-cni:", err)
-		os.Exit(2)
-	}
+	root.AddCommand(cli.NodeCommands(askAgent)...)
+	os.Exit(cli.Execute(root))
+}
+
+func askAgent(runDir string, deadline time.Time, request agentapi.Request) (agentapi.Reply, error) {
+	return agentapi.Call(runDir, deadline, request, nil)
 }

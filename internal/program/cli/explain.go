@@ -10,244 +10,288 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
-	"istio-cni/internal/pure/annotation"
+	"istio-cni/internal/pure/journey"
 	"istio-cni/internal/pure/manifest"
+	"istio-cni/internal/pure/message"
+	"istio-cni/internal/pure/rules"
 	"istio-cni/internal/pure/settings"
-	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
-type explainer struct {
-	options
+// An Explainer is the part of the explain command that both programs share.
+type Explainer struct {
+	Output Output
+	// To is the value of --to.
+	To string
+
+	cmd *cobra.Command
+
+	// These describe the connection. Flags fill conn's user, group and interface.
+	conn           rules.Connection
+	from, protocol string
+	inbound        uint16
+
+	// These say how to judge manifests. The flags in variables can be set in the environment, as the agent's.
+	files           []string
+	variables       *pflag.FlagSet
 	mesh            mesh.Settings
-	file, namespace string
 	namespaceLabels map[string]string
 	podIPs          []string
-
-	to, from, protocol string
-	inbound            uint16
-	conn               redirect.Connection
 }
 
-// An answer is one pod's part of the JSON output.
-type answer struct {
-	agentapi.PodStatus
-	Capture    redirect.Capture  `json:"capture,omitzero"`
-	Connection *redirect.Verdict `json:"connection,omitempty"`
-}
-
-func explainCommand() *cobra.Command {
-	var e explainer
-	cmd := &cobra.Command{
-		Use:   "explain (NAMESPACE/POD | -f FILE)",
-		Short: "Say which mode a pod gets and why, and where a connection lands",
-		Long: "Say which mode a pod gets and why, and list its rules. With --to or --inbound, say where that connection lands\n" +
-			"and what decides it. A pod's name is looked up by the agent. A file needs no cluster, and is judged by the flags.",
-		Example: `  install-cni explain shop/cart-7d9f-x2x4z
-  install-cni explain shop/cart-7d9f-x2x4z --to 10.96.0.10:5432
-  install-cni explain -f deployment.yaml --namespace-labels istio.io/dataplane-mode=ambient --inbound 8080
-  istioctl kube-inject -f app.yaml | install-cni explain -f - -o nftables`,
-		Args: cobra.MaximumNArgs(1),
-		RunE: e.run,
-	}
+// NewExplainer defines the command's flags and arguments. targets lists the forms that --to takes.
+func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
+	e := &Explainer{cmd: cmd, variables: pflag.NewFlagSet("", pflag.ContinueOnError)}
+	e.Output.Bind(cmd, "text", JSON, "nftables", "iptables")
+	bindFiles(cmd, &e.files)
+	settings.MeshFlags(e.variables, &e.mesh, true)
 	f := cmd.Flags()
-	f.StringVarP(&e.file, "filename", "f", "", "YAML or JSON manifest with pods or workloads, or - for standard input")
-	f.StringVarP(&e.namespace, "namespace", "n", "default", "namespace of pods that name none")
-	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil, "labels of the pods' namespace, as key=value; they beat those of a Namespace in the file")
-	f.StringSliceVar(&e.podIPs, "pod-ip", nil, "addresses of the pods in the file; unset, those in their status, or one of the connection's family")
-	f.StringVar(&e.to, "to", "", "trace a connection from the pod to IP:PORT")
+	f.AddFlagSet(e.variables)
+	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil,
+		"labels of the pods' namespace, as key=value; they beat those of a Namespace in the file")
+	f.StringSliceVar(&e.podIPs, "pod-ip", nil,
+		"addresses of the pods in the file; unset, those in their status, or one of the connection's family")
+	f.StringVar(&e.To, "to", "", "trace a connection from the pod to "+targets)
 	f.Uint16Var(&e.inbound, "inbound", 0, "trace a connection to this port of the pod")
 	f.StringVar(&e.from, "from", "", "source address of the connection")
 	f.StringVar(&e.protocol, "protocol", "tcp", "tcp or udp")
 	f.Uint32Var(&e.conn.UID, "uid", 0, "user that opens the connection")
 	f.Uint32Var(&e.conn.GID, "gid", 0, "group that opens the connection")
-	f.StringVar(&e.conn.Interface, "interface", "", "interface that the connection uses; unset, eth0, or lo within the pod")
+	f.StringVar(&e.conn.Interface, "interface", "",
+		"interface that the connection uses; unset, eth0, or lo within the pod")
 	cmd.MarkFlagsMutuallyExclusive("to", "inbound")
-	settings.MeshFlags(&e.variables, &e.mesh, true)
-	e.bind(cmd, "text", "json", "nftables", "iptables")
-	return cmd
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args)+min(len(e.files), 1) != 1 {
+			return errors.New("give either NAMESPACE/POD or -f FILE")
+		}
+		return nil
+	}
+	return e
 }
 
-func (e *explainer) run(cmd *cobra.Command, args []string) error {
-	if (e.file == "") == (len(args) == 0) {
-		return errors.New("give either NAMESPACE/POD or -f FILE")
+// SplitPod reads NAMESPACE/POD, or a POD in the usual namespace.
+func SplitPod(text, usual string) (namespace, name string) {
+	namespace, name, qualified := strings.Cut(text, "/")
+	if !qualified {
+		return usual, text
 	}
-	e.conn.Inbound = cmd.Flags().Changed("inbound")
-	if err := e.readConnection(); err != nil {
-		return err
+	return namespace, name
+}
+
+// Origin returns all that the flags say of the connection, but for where it goes.
+func (e *Explainer) Origin() (rules.Connection, error) {
+	conn := e.conn
+	conn.UDP = strings.EqualFold(e.protocol, "udp")
+	if !conn.UDP && !strings.EqualFold(e.protocol, "tcp") {
+		return conn, fmt.Errorf("--protocol %q is neither tcp nor udp", e.protocol)
 	}
-	pods, err := e.pods(cmd, args)
+	from, err := netip.ParseAddr(e.from)
+	if err != nil && e.from != "" {
+		return conn, fmt.Errorf("--from %q is not an IP address", e.from)
+	}
+	conn.From = from.Unmap().WithZone("")
+	return conn, nil
+}
+
+// Connection returns the connection to trace, or nil if there is none. --to must be an address.
+func (e *Explainer) Connection() (*rules.Connection, error) {
+	conn, err := e.Origin()
+	switch {
+	case err != nil:
+		return nil, err
+	case e.cmd.Flags().Changed("inbound"):
+		conn.Inbound = true
+		conn.To = netip.AddrPortFrom(netip.Addr{}, e.inbound)
+		return &conn, nil
+	case e.To == "":
+		return nil, nil
+	}
+	to, err := netip.ParseAddrPort(e.To)
+	if err != nil {
+		return nil, fmt.Errorf("--to %q is not an address and a port, such as 10.0.0.1:80 or [fd00::1]:80", e.To)
+	}
+	conn.To = netip.AddrPortFrom(to.Addr().Unmap().WithZone(""), to.Port())
+	return &conn, nil
+}
+
+// Pod prints what an agent says of a pod, and of its node unless that is nil.
+func (e *Explainer) Pod(pod message.Explanation, node *message.NodeStatus) error {
+	conn, err := e.Connection()
 	if err != nil {
 		return err
 	}
-	var answers []answer
-	p, healthy := &page{}, true
-	for i, pod := range pods {
-		a := answer{PodStatus: pod.PodStatus, Capture: pod.Capture}
-		if (e.conn.Inbound || e.to != "") && (pod.Mode == mesh.None || pod.Capture != redirect.Capture{}) {
-			a.Connection = new(pod.Capture.Trace(pod.Addresses, e.connectionOf(pod)))
-		}
-		answers, healthy = append(answers, a), healthy && pod.Problem == ""
-		if i > 0 {
-			p.line("")
-		}
-		if err := e.describe(p, pod, a.Connection); err != nil {
+	return e.print([]journey.End{journey.Explain(pod, conn).On(node)})
+}
+
+// Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
+func (e *Explainer) Manifests(namespace string) error {
+	conn, err := e.Connection()
+	if err != nil {
+		return err
+	}
+	if err := settings.FromEnvironment(e.variables); err != nil {
+		return err
+	}
+	contents, err := e.parseFiles()
+	if err != nil {
+		return err
+	}
+	var ends []journey.End
+	for _, pod := range contents.Pods {
+		pod.Namespace = cmp.Or(pod.Namespace, namespace)
+		draft := journey.Draft{Pod: pod.Pod, Template: pod.Template, Settings: e.mesh}
+		draft.NamespaceLabels = e.labelsOf(pod.Namespace, contents)
+		draft.Addresses, err = e.addressesOf(pod)
+		if err != nil {
 			return err
 		}
+		ends = append(ends, draft.Explain(conn))
 	}
-	return e.print(cmd, answers, p, healthy)
+	return e.print(ends)
 }
 
-func (e *explainer) readConnection() (err error) {
-	if e.conn.UDP = strings.EqualFold(e.protocol, "udp"); !e.conn.UDP && !strings.EqualFold(e.protocol, "tcp") {
-		return fmt.Errorf("--protocol %q is neither tcp nor udp", e.protocol)
-	}
-	if e.conn.To, err = netip.ParseAddrPort(e.to); err != nil && e.to != "" {
-		return fmt.Errorf("--to %q is not an address and a port, such as 10.0.0.1:80 or [fd00::1]:80", e.to)
-	}
-	if e.conn.From, err = netip.ParseAddr(e.from); err != nil && e.from != "" {
-		return fmt.Errorf("--from %q is not an IP address", e.from)
-	}
-	e.conn.From = e.conn.From.Unmap().WithZone("")
-	e.conn.To = netip.AddrPortFrom(e.conn.To.Addr().Unmap().WithZone(""), e.conn.To.Port())
-	return nil
-}
-
-// connectionOf aims an inbound connection at the pod's address in the source's family.
-func (e *explainer) connectionOf(pod agentapi.Explanation) redirect.Connection {
-	conn := e.conn
-	if conn.Inbound {
-		at := slices.IndexFunc(pod.Addresses, func(a netip.Addr) bool { return a.BitLen() == conn.From.BitLen() })
-		conn.To = netip.AddrPortFrom(pod.Addresses[max(at, 0)], e.inbound)
-	}
-	return conn
-}
-
-func (e *explainer) pods(cmd *cobra.Command, args []string) (pods []agentapi.Explanation, err error) {
-	if e.file != "" {
-		pods, err = e.fromFile(cmd)
-	} else {
-		namespace, name, qualified := strings.Cut(args[0], "/")
-		if !qualified {
-			namespace, name = e.namespace, args[0]
-		}
-		var reply agentapi.Reply
-		if reply, err = e.ask(agentapi.Request{Op: agentapi.Explain, Sandbox: agentapi.Sandbox{Namespace: namespace, Name: name}}); err == nil {
-			pods = append(pods, *reply.Pod)
-		}
-	}
-	for i := range pods {
-		if len(pods[i].Addresses) == 0 {
-			// These are reserved addresses, which no connection that is asked about will name.
-			pods[i].Addresses = []netip.Addr{netip.MustParseAddr("192.0.0.8")}
-			if e.conn.To.Addr().Is6() || e.conn.From.Is6() {
-				pods[i].Addresses[0] = netip.MustParseAddr("100::8")
-				if s := pods[i].Capture.Sidecar; s != nil && !s.DualStack {
-					pods[i].Warnings = append(pods[i].Warnings, "this assumes that the pod has only IPv6; for a dual-stack pod, give both addresses to --pod-ip")
-				}
-			}
-		}
-	}
-	return pods, err
-}
-
-func (e *explainer) fromFile(cmd *cobra.Command) (explained []agentapi.Explanation, err error) {
-	data, err := readManifest(cmd, e.file)
+// parseFiles reads all files as one, so that a Namespace in one holds for the pods in another.
+func (e *Explainer) parseFiles() (manifest.Contents, error) {
+	all := manifest.Contents{Namespaces: map[string]map[string]string{}}
+	files, err := readFiles(e.cmd, e.files)
 	if err != nil {
-		return nil, err
+		return all, err
 	}
-	pods, namespaces, err := manifest.Pods(data)
-	if err == nil && len(pods) == 0 {
-		err = errors.New("it holds no Pod and no workload with a pod template")
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", e.file, err)
-	}
-	for _, pod := range pods {
-		pod.Namespace = cmp.Or(pod.Namespace, e.namespace)
-		labels := map[string]string{"kubernetes.io/metadata.name": pod.Namespace}
-		maps.Copy(labels, namespaces[pod.Namespace])
-		maps.Copy(labels, e.namespaceLabels)
-		plan, err := e.mesh.Decide(&pod.Pod, labels)
-		x := agentapi.Explanation{Capture: plan.Capture, Annotations: pod.Annotations,
-			PodStatus: agentapi.PodStatus{Namespace: pod.Namespace, Name: pod.Name, Mode: plan.Mode, Reason: plan.Reason, Warnings: plan.Warnings}}
+	var names []string
+	for _, f := range files {
+		contents, err := manifest.Parse(f.text)
 		if err != nil {
-			x.Problem = "the pod would not start: " + strings.ReplaceAll(err.Error(), "\n", "; ")
+			return all, fmt.Errorf("%s: %w", f.name, err)
 		}
-		ips := slices.Clone(e.podIPs)
-		for _, reported := range pod.Status.PodIPs {
-			if len(e.podIPs) == 0 {
-				ips = append(ips, reported.IP)
-			}
-		}
-		for _, ip := range ips {
-			addr, err := netip.ParseAddr(strings.TrimSpace(ip))
-			if err != nil {
-				return nil, fmt.Errorf("the pod address %q is not an IP address", ip)
-			}
-			x.Addresses = append(x.Addresses, addr)
-		}
-		explained = append(explained, x)
+		all.Pods = append(all.Pods, contents.Pods...)
+		maps.Copy(all.Namespaces, contents.Namespaces)
+		names = append(names, f.name)
 	}
-	return explained, nil
+	if len(all.Pods) == 0 {
+		return all, fmt.Errorf("%s: it holds no Pod and no workload with a pod template", strings.Join(names, ", "))
+	}
+	return all, nil
 }
 
-func (e *explainer) describe(p *page, pod agentapi.Explanation, verdict *redirect.Verdict) error {
-	heading := fmt.Sprintf("# %q: %s", pod.Namespace+"/"+pod.Name, strings.TrimSpace(string(pod.Mode)+" "+pod.Problem))
-	switch e.format {
-	case "nftables":
-		p.WriteString(heading + "\n" + pod.Capture.Nftables(pod.Addresses))
-		return nil
-	case "iptables":
-		v4, v6, err := pod.Capture.Iptables(pod.Addresses)
-		if p.WriteString(heading + "\n" + v4); v6 != "" {
-			p.WriteString("# ip6tables\n" + v6)
-		}
-		return err
-	}
-	p.line("Pod:\t%s/%s\nMode:\t%s\nBecause:\t%s", pod.Namespace, pod.Name, pod.Mode, pod.Reason)
-	if pod.State != "" {
-		p.line("State:\t%s", pod.State)
-	}
-	if pod.Problem != "" {
-		p.line("Problem:\t%s", pod.Problem)
-	}
-	for _, warning := range pod.Warnings {
-		p.line("Warning:\t%s", warning)
-	}
-	if verdict == nil {
-		if rules := pod.Capture.Words(pod.Addresses); rules != "" {
-			p.WriteString("\n" + rules)
-		}
+// labelsOf returns nil if neither the files nor the flags describe the namespace.
+func (e *Explainer) labelsOf(namespace string, contents manifest.Contents) map[string]string {
+	inFile, seen := contents.Namespaces[namespace]
+	if !seen && !e.cmd.Flags().Changed("namespace-labels") {
 		return nil
 	}
-	lands := "Lands on"
-	if pod.State == agentapi.Uncaptured || pod.State == agentapi.Unknown || pod.State == agentapi.Waiting {
-		lands = "Would land on"
-	}
-	p.line("%s:\t%s", lands, map[uint16]string{0: "its target, directly", 15001: "15001, the proxy's outbound port",
-		15006: "15006, the proxy's inbound port", 15053: "15053, the proxy's DNS port"}[verdict.Port])
-	p.line("Decided by:\t%s", withValue(verdict.Why, pod))
-	if verdict.Rule != "" {
-		p.line("Rule:\t%.300s", verdict.Rule)
-	}
-	return nil
+	labels := map[string]string{}
+	maps.Copy(labels, inFile)
+	maps.Copy(labels, e.namespaceLabels)
+	return labels
 }
 
-// withValue adds its value to the name of an annotation.
-func withValue(why string, pod agentapi.Explanation) string {
-	value, set := pod.Annotations[why]
+func (e *Explainer) addressesOf(pod manifest.Pod) (addrs []netip.Addr, err error) {
+	texts := e.podIPs
+	if len(texts) == 0 {
+		texts = pod.IPs
+	}
+	for _, text := range texts {
+		addr, err := netip.ParseAddr(strings.TrimSpace(text))
+		if err != nil {
+			return nil, fmt.Errorf("the pod address %q is not an IP address", text)
+		}
+		addrs = append(addrs, addr)
+	}
+	return addrs, nil
+}
+
+func (e *Explainer) print(ends []journey.End) error {
+	texts := make([]string, len(ends))
+	for i, end := range ends {
+		text, err := rulesOf(end, e.Output.Format)
+		if err != nil {
+			return err
+		}
+		texts[i] = text
+	}
+	write := func(p *Page) {
+		for i, end := range ends {
+			p.Gap()
+			e.writePod(p, end, texts[i])
+		}
+	}
+	healthy := !slices.ContainsFunc(ends, func(end journey.End) bool { return !end.Healthy() })
+	return e.Output.Print(e.cmd, Answer{Value: ends, Write: write, Healthy: healthy})
+}
+
+// rulesOf spells a pod's rules in an output format.
+func rulesOf(end journey.End, format string) (string, error) {
 	switch {
-	case pod.Edited && strings.Contains(why, "istio.io/"):
-		return why + ", as it was when the sandbox was made"
-	case set:
-		return fmt.Sprintf("%s: %.200q", why, value)
-	case why == annotation.DNSCapture:
-		return "AMBIENT_DNS_CAPTURE, since " + why + " is not set"
-	case strings.Contains(why, "istio.io/"):
-		return "the default of " + why
+	case format == "nftables":
+		return end.Capture.Nftables(end.Addresses), nil
+	case format == "iptables":
+		v4, v6, err := end.Capture.Iptables(end.Addresses)
+		if v6 != "" {
+			v6 = "# ip6tables\n" + v6
+		}
+		return v4 + v6, err
+	case format == JSON || end.Connection != nil:
+		return "", nil
 	}
-	return why
+	return end.Capture.Words(end.Addresses), nil
+}
+
+func (e *Explainer) writePod(p *Page, end journey.End, rules string) {
+	name := end.Namespace + "/" + end.Name
+	if e.Output.Format != "text" {
+		p.Line("# %q: %s", name, strings.TrimSpace(string(end.Mode)+" "+end.Problem))
+		for _, assumption := range end.Assumptions {
+			p.Line("# This assumes %s.", assumption)
+		}
+		p.Block(rules)
+		return
+	}
+	p.Field("Pod", name)
+	WriteEnd(p, end)
+	WriteLanding(p, end)
+	if rules != "" {
+		p.Block("\n" + rules)
+	}
+}
+
+// WriteEnd adds the fields that describe a pod, but for its name.
+func WriteEnd(p *Page, end journey.End) {
+	p.Field("Template", end.Template)
+	p.Field("Mode", string(end.Mode))
+	p.Field("Because", end.Reason)
+	p.Field("Assuming", end.Assumptions...)
+	p.Field("State", string(end.State))
+	p.Field("Problem", end.Problem)
+	p.Field("Warning", end.Warnings...)
+	p.Field("Exempt", end.Exemptions...)
+	p.Field("Caveat", end.Caveats...)
+	p.Field("Protection", end.Protection)
+	p.Field("Node caveat", end.NodeCaveats...)
+}
+
+var landings = map[uint16]string{
+	0:                    "its target, directly",
+	journey.OutboundPort: "15001, the proxy's outbound port",
+	journey.InboundPort:  "15006, the proxy's inbound port",
+	journey.DNSPort:      "15053, the proxy's DNS port",
+}
+
+// LandsOn is the label of a pod's verdict, which says how sure that is.
+func LandsOn(end journey.End) string {
+	if end.Certain() {
+		return "Lands on"
+	}
+	return "Would land on"
+}
+
+// WriteLanding adds the fields that say where the traced connection lands, if there is one.
+func WriteLanding(p *Page, end journey.End) {
+	if end.Connection == nil {
+		return
+	}
+	p.Field(LandsOn(end), landings[end.Connection.Port])
+	p.Field("Decided by", end.DecidedBy)
+	p.Field("Rule", fmt.Sprintf("%.300s", end.Connection.Rule))
 }

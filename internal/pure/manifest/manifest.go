@@ -2,8 +2,6 @@
 package manifest
 
 import (
-	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,7 +12,6 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	kubejson "k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
@@ -35,132 +32,135 @@ func Read(r io.Reader) ([]byte, error) {
 type object = map[string]any
 
 // decode uses kubectl's own decoder, and leaves out empty documents.
-func decode(data []byte) (docs []object, err error) {
-	for decoder := yaml.NewYAMLOrJSONDecoder(bytes.NewReader(data), 4096); ; {
-		var raw json.RawMessage
-		var doc object
-		if err = decoder.Decode(&raw); err == nil && len(raw) > 0 && kubejson.Unmarshal(raw, &doc) != nil {
-			err = errors.New("it is not a Kubernetes object")
-		}
-		switch {
-		case errors.Is(err, io.EOF):
+func decode(data []byte) ([]object, error) {
+	var docs []object
+	// To YAML a lone CR ends a line, but the decoder would drop each document that follows one.
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data))
+	decoder := yaml.NewYAMLOrJSONDecoder(strings.NewReader(text), 4096)
+	for {
+		doc, err := decodeNext(decoder)
+		if errors.Is(err, io.EOF) {
 			return docs, nil
-		case err != nil:
+		}
+		if err != nil {
 			return nil, fmt.Errorf("document %d: %w", len(docs)+1, err)
-		case len(doc) > 0 && text(doc, "kind") == "":
-			return nil, fmt.Errorf("document %d has no kind, so it is not a Kubernetes object", len(docs)+1)
-		case len(doc) > 0 && misspelt(text(doc, "kind")):
-			return nil, fmt.Errorf("document %d has the kind %q, which Kubernetes would not know", len(docs)+1, text(doc, "kind"))
-		case len(doc) > 0:
+		}
+		if len(doc) > 0 {
 			docs = append(docs, doc)
 		}
 	}
+}
+
+func decodeNext(decoder *yaml.YAMLOrJSONDecoder) (object, error) {
+	var raw json.RawMessage
+	if err := decoder.Decode(&raw); err != nil || len(raw) == 0 {
+		return nil, err
+	}
+	var doc object
+	if err := kubejson.Unmarshal(raw, &doc); err != nil {
+		return nil, errors.New("it is not a Kubernetes object")
+	}
+	switch kind := kindOf(doc); {
+	case len(doc) == 0:
+		return nil, nil
+	case kind == "":
+		return nil, errors.New("it has no kind, so it is not a Kubernetes object")
+	case misspelt(kind):
+		return nil, fmt.Errorf("it has the kind %q, which Kubernetes would not know", kind)
+	}
+	return doc, nil
 }
 
 var kindPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9-]*$`)
 
 // misspelt catches what would otherwise be passed over as some custom kind.
 func misspelt(kind string) bool {
-	return !kindPattern.MatchString(kind) || slices.ContainsFunc([]string{"Pod", "Namespace", "List"}, func(known string) bool {
-		return kind != known && strings.EqualFold(kind, known)
-	})
-}
-
-func text(o object, path ...string) string {
-	value, _, _ := unstructured.NestedString(o, path...)
-	return value
-}
-
-// A step leads into a mapping by key, or into a list by index.
-type step struct {
-	key   string
-	index int
-}
-
-// walk visits an object or, if it is a list or an OpenShift template, the objects in it.
-func walk(o object, path []step, visit func(o object, path []step)) {
-	var key string
-	if kind := text(o, "kind"); strings.HasSuffix(kind, "List") {
-		key = "items"
-	} else if kind == "Template" {
-		key = "objects"
-	}
-	items, holdsObjects := o[key].([]any)
-	if !holdsObjects {
-		visit(o, path)
-	}
-	for i, item := range items {
-		if item, ok := item.(object); ok {
-			walk(item, append(slices.Clip(path), step{key: key}, step{index: i}), visit)
-		}
-	}
-}
-
-// templateOf returns an object's pod or pod template, and the keys that lead to it. Going by shape
-// covers custom workloads too.
-func templateOf(o object) (template object, keys []string) {
-	for _, keys := range [][]string{{}, {"template"}, {"spec", "template"}, {"spec", "jobTemplate", "spec", "template"}} {
-		value, _, _ := unstructured.NestedFieldNoCopy(o, keys...)
-		template, _ := value.(object)
-		_, found, _ := unstructured.NestedFieldNoCopy(template, "spec", "containers")
-		if kind := text(o, "kind"); len(keys) == 0 && (kind == "Pod" || kind == "" && found) || len(keys) > 0 && found {
-			return template, keys
-		}
-	}
-	return nil, nil
-}
-
-// about says which object an error is in.
-func about(o object, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%s %s: %w", cmp.Or(text(o, "kind"), "Pod"), nameOf(o), err)
-}
-
-func nameOf(o object) string {
-	return cmp.Or(text(o, "metadata", "name"), text(o, "metadata", "generateName"))
+	otherCase := func(known string) bool { return kind != known && strings.EqualFold(kind, known) }
+	return !kindPattern.MatchString(kind) || slices.ContainsFunc([]string{"Pod", "Namespace", "List"}, otherCase)
 }
 
 // Pod is a pod, or a workload's template under the workload's name and namespace.
 type Pod struct {
 	mesh.Pod
+	// Template is the path to the template in its workload. It is set if the workload has several.
+	Template string
+	// IPs are the addresses in the pod's status.
+	IPs []string
+}
+
+// Contents are what a stream says about pods.
+type Contents struct {
+	Pods []Pod
+	// Namespaces holds the labels of each Namespace, by its name.
+	Namespaces map[string]map[string]string
+}
+
+// podFields are what is read from a pod or a template.
+type podFields struct {
+	mesh.Pod
 	Status struct {
-		PodIPs []struct{ IP string }
-	}
+		PodIPs []struct {
+			IP string `json:"ip"`
+		} `json:"podIPs"`
+	} `json:"status"`
 }
 
-// Pods returns the stream's pods, and the labels of its namespaces.
-func Pods(data []byte) (pods []Pod, namespaces map[string]map[string]string, err error) {
+// objectFields are what is read from a workload or a Namespace.
+type objectFields struct {
+	Metadata struct {
+		mesh.Meta
+		GenerateName string `json:"generateName"`
+	} `json:"metadata"`
+}
+
+// Parse returns the stream's pods and namespaces.
+func Parse(data []byte) (Contents, error) {
+	contents := Contents{Namespaces: map[string]map[string]string{}}
 	docs, err := decode(data)
-	namespaces = map[string]map[string]string{}
-	for _, doc := range docs {
-		walk(doc, nil, func(o object, _ []step) {
-			var pod Pod
-			template, _ := templateOf(o)
-			if text(o, "kind") == "Namespace" {
-				err = errors.Join(err, about(o, convert(o, &pod)))
-				namespaces[pod.Name] = pod.Labels
-			} else if template != nil {
-				err = errors.Join(err, about(o, convert(template, &pod)))
-				pod.Name, pod.Namespace = nameOf(o), text(o, "metadata", "namespace")
-				pods = append(pods, pod)
-			}
-		})
+	if err != nil {
+		return contents, err
 	}
-	return pods, namespaces, err
-}
-
-func convert(part object, into *Pod) error {
-	for _, field := range []string{"labels", "annotations"} {
-		values, _, _ := unstructured.NestedFieldNoCopy(part, "metadata", field)
-		all, _ := values.(object)
-		for key, value := range all {
-			if _, ok := value.(string); !ok && value != nil {
-				return fmt.Errorf("the value %v of %s must be a string; put it in quotes", value, key)
+	for _, doc := range docs {
+		for _, r := range resourcesOf(doc, nil) {
+			if err := contents.add(r); err != nil {
+				return contents, r.about(err)
 			}
 		}
 	}
-	data, err := json.Marshal(part)
-	return errors.Join(err, json.Unmarshal(data, into))
+	return contents, nil
+}
+
+func (c *Contents) add(r resource) error {
+	templates := r.templates()
+	isNamespace := kindOf(r.object) == "Namespace"
+	if len(templates) == 0 && !isNamespace {
+		return nil
+	}
+	var owner objectFields
+	if err := convert(r.object, nil, &owner); err != nil {
+		return err
+	}
+	if r.name() == "" {
+		return errors.New("it has no name; set metadata.name")
+	}
+	if isNamespace {
+		c.Namespaces[owner.Metadata.Name] = owner.Metadata.Labels
+	}
+	for _, t := range templates {
+		var fields podFields
+		if err := convert(t.object, t.path, &fields); err != nil {
+			return err
+		}
+		pod := Pod{Pod: fields.Pod}
+		pod.Name = r.name()
+		pod.Namespace = t.namespace
+		if len(templates) > 1 {
+			pod.Template = t.path.String()
+		}
+		for _, reported := range fields.Status.PodIPs {
+			pod.IPs = append(pod.IPs, reported.IP)
+		}
+		c.Pods = append(c.Pods, pod)
+	}
+	return nil
 }

@@ -20,6 +20,7 @@ type source struct {
 	text    []byte
 	docs    []document
 	newline string
+	splices []splice
 }
 
 type document struct {
@@ -66,9 +67,11 @@ func (s *source) parse(part string, offset int) error {
 	}
 	for decoder := yaml.NewDecoder(strings.NewReader(part)); ; {
 		var node yaml.Node
-		if err := decoder.Decode(&node); errors.Is(err, io.EOF) {
+		err := decoder.Decode(&node)
+		if errors.Is(err, io.EOF) {
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		if root := node.Content[0]; len(root.Content) > 0 {
@@ -86,45 +89,72 @@ func (s *source) offset(d document, n *yaml.Node) int {
 	return at
 }
 
-// set returns the splice that gives the path a value, making the mappings on the way that are missing.
-func (s *source) set(d document, path []step, value string) (splice, error) {
-	node, key, flow := d.root, (*yaml.Node)(nil), false
-	for ; len(path) > 0 && node.Kind != yaml.ScalarNode; path = path[1:] {
-		flow = flow || node.Style&yaml.FlowStyle != 0
-		switch node.Kind {
-		case yaml.SequenceNode:
-			node = node.Content[path[0].index]
-		case yaml.MappingNode:
-			mapping := node
-			for i := 0; i < len(mapping.Content); i += 2 {
-				if mapping.Content[i].Value == path[0].key {
-					key, node = mapping.Content[i], mapping.Content[i+1]
-				}
+// A style is one of YAML's two ways to write a mapping.
+type style int
+
+const (
+	block style = iota
+	// flow has braces, as JSON does.
+	flow
+)
+
+// set gives the path a value, making the mappings on the way that are missing.
+func (s *source) set(d document, rest path, value string) error {
+	var key *yaml.Node
+	node, within := d.root, block
+	for ; len(rest) > 0 && node.Kind != yaml.ScalarNode; rest = rest[1:] {
+		if node.Style&yaml.FlowStyle != 0 {
+			within = flow
+		}
+		switch {
+		case node.Kind == yaml.SequenceNode && rest[0].index < len(node.Content):
+			node = node.Content[rest[0].index]
+		case node.Kind == yaml.MappingNode:
+			at := lastKey(node, rest[0].key)
+			if at < 0 {
+				s.splices = append(s.splices, s.insert(d, node, within, rest, value))
+				return nil
 			}
-			if node == mapping {
-				return s.insert(d, mapping, flow, path, value), nil
-			}
+			key, node = node.Content[at], node.Content[at+1]
 		default:
-			return splice{}, errShared
+			return errShared
 		}
 	}
 	if node.Kind != yaml.ScalarNode || node.Anchor != "" {
-		return splice{}, errShared
+		return errShared
 	}
-	start := s.offset(d, node)
-	text := nested(path, value, flow || len(path) > 0 || node.Style&yaml.DoubleQuotedStyle != 0)
-	if node.Value == "" && node.Style == 0 {
+	text := asYAML(value)
+	if within == flow || len(rest) > 0 || node.Style&yaml.DoubleQuotedStyle != 0 {
+		text = asJSON(rest, value)
+	}
+	s.splices = append(s.splices, s.replace(d, key, node, text))
+	return nil
+}
+
+// lastKey returns where a mapping has a key, or -1. Of repeated keys, kubectl takes the last.
+func lastKey(mapping *yaml.Node, key string) int {
+	for i := len(mapping.Content) - 2; i >= 0; i -= 2 {
+		if mapping.Content[i].Value == key {
+			return i
+		}
+	}
+	return -1
+}
+
+func (s *source) replace(d document, key, value *yaml.Node, text string) splice {
+	if value.Value == "" && value.Style == 0 {
 		// A missing value has no place of its own.
-		start = s.offset(d, key)
+		start := s.offset(d, key)
 		start += bytes.IndexByte(s.text[start:], ':') + 1
-		return splice{start, start, " " + text}, nil
+		return splice{start, start, " " + text}
 	}
-	return splice{start, s.scalarEnd(start, node), text}, nil
+	start := s.offset(d, value)
+	return splice{start, s.scalarEnd(start, value), text}
 }
 
 // insert adds a key ahead of a mapping's first, which is the one place whose indentation is known.
-func (s *source) insert(d document, mapping *yaml.Node, flow bool, path []step, value string) splice {
-	entry := quote(path[0].key) + ": " + nested(path[1:], value, true)
+func (s *source) insert(d document, mapping *yaml.Node, within style, rest path, value string) splice {
+	entry := quote(rest[0].key) + ": " + asJSON(rest[1:], value)
 	if len(mapping.Content) == 0 {
 		at := s.offset(d, mapping)
 		at += bytes.IndexByte(s.text[at:], '{') + 1
@@ -133,32 +163,39 @@ func (s *source) insert(d document, mapping *yaml.Node, flow bool, path []step, 
 	first := mapping.Content[0]
 	at := s.offset(d, first)
 	before := string(s.text[d.lines[first.Line-1]:at])
-	if flow && strings.TrimSpace(before) == "" {
+	if within == flow && strings.TrimSpace(before) == "" {
 		return splice{at, at, entry + "," + s.newline + before}
-	} else if flow {
+	}
+	if within == flow {
 		return splice{at, at, entry + ", "}
 	}
 	var b strings.Builder
 	indent := strings.Repeat(" ", first.Column-1)
-	for i, step := range path {
+	for i, step := range rest {
 		if i > 0 {
 			b.WriteString(s.newline + indent + strings.Repeat("  ", i))
 		}
 		b.WriteString(step.key + ":")
 	}
-	return splice{at, at, b.String() + " " + nested(nil, value, false) + s.newline + indent}
+	return splice{at, at, b.String() + " " + asYAML(value) + s.newline + indent}
 }
 
 var plainScalar = regexp.MustCompile(`^\w[\w./@, -]*$`)
 
-// nested spells the value inside a mapping for each step, as JSON if asJSON is set.
-func nested(path []step, value string, asJSON bool) string {
+// asJSON spells the value inside a mapping for each step.
+func asJSON(rest path, value string) string {
+	if len(rest) == 0 {
+		return quote(value)
+	}
+	return fmt.Sprintf("{%s: %s}", quote(rest[0].key), asJSON(rest[1:], value))
+}
+
+// asYAML spells a string with the fewest quotes.
+func asYAML(value string) string {
 	switch {
-	case len(path) > 0:
-		return fmt.Sprintf("{%s: %s}", quote(path[0].key), nested(path[1:], value, true))
-	case !asJSON && plainScalar.MatchString(value):
+	case plainScalar.MatchString(value):
 		return value
-	case !asJSON && !lineBreak.MatchString(value):
+	case !lineBreak.MatchString(value):
 		return "'" + strings.ReplaceAll(value, "'", "''") + "'"
 	}
 	return quote(value)
@@ -177,7 +214,8 @@ var (
 // scalarEnd is needed because the parser says only where a value begins.
 func (s *source) scalarEnd(start int, n *yaml.Node) int {
 	rest := s.text[start:]
-	if quoted := max(len(doubleQuoted.Find(rest)), len(singleQuoted.Find(rest))); quoted > 0 {
+	quoted := max(len(doubleQuoted.Find(rest)), len(singleQuoted.Find(rest)))
+	if quoted > 0 {
 		return start + quoted
 	}
 	end := 0
@@ -192,11 +230,15 @@ func (s *source) scalarEnd(start int, n *yaml.Node) int {
 	return start + end
 }
 
-func (s *source) with(splices []splice) (out []byte) {
-	slices.SortFunc(splices, func(a, b splice) int { return a.start - b.start })
+// edited returns the text with its splices made.
+func (s *source) edited() []byte {
+	slices.SortFunc(s.splices, func(a, b splice) int { return a.start - b.start })
+	var out []byte
 	at := 0
-	for _, c := range splices {
-		out, at = append(append(out, s.text[min(at, c.start):c.start]...), c.text...), c.end
+	for _, c := range s.splices {
+		out = append(out, s.text[min(at, c.start):c.start]...)
+		out = append(out, c.text...)
+		at = c.end
 	}
 	return append(out, s.text[at:]...)
 }

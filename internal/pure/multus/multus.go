@@ -26,7 +26,8 @@ func names(networks string) (names []string, err error) {
 	}
 	var list []struct{ Name string }
 	if err := json.Unmarshal([]byte(networks), &list); err != nil {
-		return nil, fmt.Errorf("%s holds brackets or quotes, so Multus reads it as a JSON list of objects, which it is not: %w", annotation.Networks, err)
+		return nil, fmt.Errorf("%s holds brackets or quotes, so Multus reads it as a JSON list of objects, "+
+			`which it is not; write it as [{"name":"NETWORK"}] or as NETWORK,NETWORK`, annotation.Networks)
 	}
 	for _, item := range list {
 		names = append(names, item.Name)
@@ -55,7 +56,8 @@ func With(networks string) (string, error) {
 		return networks[:at] + "," + entry + networks[at:], nil
 	}
 	// Multus takes an empty item for a network with no name.
-	if networks = strings.TrimRight(networks, ", \t\r\n"); networks == "" {
+	networks = strings.TrimRight(networks, ", \t\r\n")
+	if networks == "" {
 		return Attachment, nil
 	}
 	return networks + "," + Attachment, nil

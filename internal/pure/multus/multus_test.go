@@ -17,7 +17,9 @@ func TestWithKeepsTheOtherNetworks(t *testing.T) {
 			t.Errorf("%q became %q, %v; want %q", before, got, err, want)
 		}
 	}
-	for _, listed := range []string{"istio-cni", "a, default/istio-cni", " istio-system/istio-cni@net9 ,b", `[{"name":"istio-cni"}]`} {
+	for _, listed := range []string{
+		"istio-cni", "a, default/istio-cni", " istio-system/istio-cni@net9 ,b", `[{"name":"istio-cni"}]`,
+	} {
 		if got, err := With(listed); got != listed || err != nil {
 			t.Errorf("%q became %q, %v", listed, got, err)
 		}

@@ -1,0 +1,154 @@
+package survey
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"istio-cni/internal/pure/cluster"
+	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/mesh"
+)
+
+// Report is the evidence for an audit.
+type Report struct {
+	// Clean says that each node vouches for the whole period, and that no pod has a gap in it or is unhealthy.
+	Clean bool `json:"clean"`
+	// From and Until bound the period. With no From, it is as long as each agent remembers.
+	From  time.Time   `json:"from,omitzero"`
+	Until time.Time   `json:"until"`
+	Nodes []Witness   `json:"nodes"`
+	Pods  []PodRecord `json:"pods"`
+}
+
+// Witness says for which time a node's agent can vouch.
+type Witness struct {
+	Name string `json:"name"`
+	// Since is zero if the node is unknown.
+	Since    time.Time         `json:"since,omitzero"`
+	Absences []message.Absence `json:"absences,omitempty"`
+	// Problem says why the node does not vouch for the whole period.
+	Problem string `json:"problem,omitempty"`
+}
+
+// PodRecord is one pod's evidence.
+type PodRecord struct {
+	Node string `json:"node"`
+	message.PodHistory
+	// Gaps are those of the history that reach into the period.
+	Gaps []Gap `json:"gaps,omitempty"`
+}
+
+// Gap is a gap with the bounds of its length. One that still lasts is measured to the period's end.
+type Gap struct {
+	message.Gap
+	AtLeastSeconds float64 `json:"atLeastSeconds"`
+	// AtMostSeconds is nil if nobody knows when the pod was last captured.
+	AtMostSeconds *float64 `json:"atMostSeconds,omitempty"`
+}
+
+// Flawed reports whether the pod has had a gap, or is unhealthy now.
+func (p PodRecord) Flawed() bool {
+	return len(p.Gaps) > 0 || p.EarlierGaps > 0 || p.Left.IsZero() && !p.State.Healthy()
+}
+
+// History returns the node's history, if the answer is one and is about this node.
+func (a Answer) History() (*message.History, error) {
+	switch {
+	case a.Err != nil:
+		return nil, a.Err
+	case a.Reply.History == nil || a.Reply.History.Since.IsZero():
+		return nil, errNoContent
+	case a.Reply.History.Node != a.Node:
+		return nil, otherNode(a.Reply.History.Node)
+	}
+	return a.Reply.History, nil
+}
+
+// Period is the time that a report covers. From may be zero.
+type Period struct{ From, Until time.Time }
+
+// Last returns the period of this length that ends now. A length of 0 leaves its start open.
+func Last(length time.Duration, now time.Time) Period {
+	if length == 0 {
+		return Period{Until: now}
+	}
+	return Period{now.Add(-length), now}
+}
+
+// hasEnd reports whether something that ended then, or has not ended, reaches into the period.
+func (p Period) hasEnd(end time.Time) bool { return end.IsZero() || !end.Before(p.From) }
+
+// NewReport joins the agents' histories, and adds the mesh pods that they leave out.
+func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period Period) Report {
+	report := Report{From: period.From, Until: period.Until, Nodes: []Witness{}, Pods: []PodRecord{}}
+	expected := podsByNode(snapshot, scope)
+	for _, answer := range answers {
+		history, err := answer.History()
+		if err != nil {
+			history = &message.History{}
+		}
+		report.Nodes = append(report.Nodes, witness(answer.Node, history, err, period))
+		present := map[string]bool{}
+		for _, pod := range history.Pods {
+			present[pod.UID] = present[pod.UID] || pod.Left.IsZero()
+			if scope.Has(pod.Namespace) && period.hasEnd(pod.Left) {
+				report.Pods = append(report.Pods, record(answer.Node, pod, period))
+			}
+		}
+		for _, pod := range expected[answer.Node] {
+			if !present[pod.UID] && !present[pod.RuntimeUID()] && snapshot.Mode(pod) != mesh.None {
+				missing := message.PodHistory{PodStatus: Unlisted(snapshot, pod, err), UID: pod.UID}
+				report.Pods = append(report.Pods, PodRecord{Node: answer.Node, PodHistory: missing})
+			}
+		}
+	}
+	slices.SortFunc(report.Nodes, func(a, b Witness) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortStableFunc(report.Pods, func(a, b PodRecord) int { return byName(&a.PodStatus, &b.PodStatus) })
+	allVouch := !slices.ContainsFunc(report.Nodes, func(w Witness) bool { return w.Problem != "" })
+	report.Clean = allVouch && !slices.ContainsFunc(report.Pods, PodRecord.Flawed)
+	return report
+}
+
+func witness(node string, history *message.History, silence error, period Period) Witness {
+	w := Witness{Name: node, Since: history.Since}
+	switch {
+	case silence != nil:
+		w.Problem = "unknown: " + silence.Error()
+	case !period.From.IsZero() && history.Since.After(period.From):
+		w.Problem = "its history begins after the period does"
+	}
+	for _, absence := range history.Absences {
+		if period.hasEnd(absence.Until) {
+			w.Absences = append(w.Absences, absence)
+		}
+	}
+	return w
+}
+
+func record(node string, pod message.PodHistory, period Period) PodRecord {
+	r := PodRecord{Node: node, PodHistory: pod}
+	for _, gap := range pod.Gaps {
+		if period.hasEnd(gap.Ended) {
+			r.Gaps = append(r.Gaps, measure(gap, cmp.Or(pod.Left, period.Until)))
+		}
+	}
+	if len(r.Gaps) < len(pod.Gaps) {
+		// The dropped ones are older than one that is already before the period.
+		r.EarlierGaps = 0
+	}
+	return r
+}
+
+func measure(gap message.Gap, otherwiseUntil time.Time) Gap {
+	end := gap.Ended
+	if end.IsZero() {
+		end = otherwiseUntil
+	}
+	// The node's clock may be ahead of ours.
+	measured := Gap{Gap: gap, AtLeastSeconds: max(end.Sub(gap.Noticed), 0).Seconds()}
+	if !gap.LastGood.IsZero() {
+		measured.AtMostSeconds = new(max(end.Sub(gap.LastGood), 0).Seconds())
+	}
+	return measured
+}

@@ -1,0 +1,85 @@
+// Package untrusted makes text that others wrote fit to show on a terminal and to hand on in a bug
+// report: names, annotations, and the answers of agents.
+package untrusted
+
+import (
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+)
+
+// isUnsafe covers the controls C0 and C1, the line separators, and the invisible format characters,
+// among them those that reverse the direction of text.
+func isUnsafe(r rune) bool {
+	if r < unicode.MaxASCII {
+		return r < ' '
+	}
+	return unicode.In(r, unicode.Cc, unicode.Cf, unicode.Zl, unicode.Zp)
+}
+
+// Line spells out each character that could move the cursor or hide text, such as \x1b and \n.
+func Line(text string) string { return escape(text, "", goEscape) }
+
+// Lines is Line for text whose line breaks and tabs are its layout.
+func Lines(text string) string {
+	return escape(strings.ReplaceAll(text, "\r\n", "\n"), "\n\t", goEscape)
+}
+
+// JSON encodes a value with those characters escaped. It decodes to the same value.
+func JSON(value any) ([]byte, error) {
+	data, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return nil, err
+	}
+	// The encoder has escaped the line breaks in strings, so those that are left are its own.
+	return []byte(escape(string(data), "\n", jsonEscape) + "\n"), nil
+}
+
+// escape also turns each byte that is not UTF-8 into U+FFFD, since a terminal may take it for C1.
+func escape(text, keep string, spell func(rune) string) string {
+	var b strings.Builder
+	b.Grow(len(text))
+	for _, r := range text {
+		if isUnsafe(r) && !strings.ContainsRune(keep, r) {
+			b.WriteString(spell(r))
+		} else {
+			b.WriteRune(r)
+		}
+	}
+	return b.String()
+}
+
+func goEscape(r rune) string { return strings.Trim(strconv.QuoteRuneToASCII(r), "'") }
+
+func jsonEscape(r rune) string {
+	var b strings.Builder
+	for _, unit := range utf16.AppendRune(nil, r) {
+		fmt.Fprintf(&b, `\u%04x`, unit)
+	}
+	return b.String()
+}
+
+// Error returns an error whose message is one safe line, or nil for nil.
+func Error(err error) error {
+	if err == nil {
+		return nil
+	}
+	return safeError{err}
+}
+
+type safeError struct{ cause error }
+
+func (e safeError) Unwrap() error { return e.cause }
+
+func (e safeError) Error() string {
+	var lines []string
+	for line := range strings.Lines(e.cause.Error()) {
+		if strings.TrimSpace(line) != "" {
+			lines = append(lines, strings.TrimSpace(line))
+		}
+	}
+	return Line(strings.Join(lines, "; "))
+}
