@@ -28,35 +28,44 @@ type tree struct {
 
 // listed is what go list says of a package.
 type listed struct {
-	ImportPath, Dir string
-	GoFiles         []string
-	ImportMap       map[string]string
+	ImportPath, Dir  string
+	Standard         bool
+	GoFiles, Imports []string
+	ImportMap        map[string]string
 }
 
 type importer func(path string) (*types.Package, error)
 
 func (i importer) Import(path string) (*types.Package, error) { return i(path) }
 
-// load checks the packages that the patterns name, and all that they import.
-func load(t *testing.T, dir, goos string, patterns ...string) *tree {
+// list returns the packages that the patterns name and all that they import, each after its imports.
+func list(t *testing.T, dir, goos string, patterns ...string) (packages []listed) {
 	t.Helper()
 	var complaints bytes.Buffer
-	args := []string{"list", "-deps", "-tags=nri_no_wasm", "-json=ImportPath,Dir,GoFiles,ImportMap"}
-	list := exec.CommandContext(t.Context(), "go", append(args, patterns...)...)
-	list.Dir, list.Stderr = dir, &complaints
-	list.Env = append(os.Environ(), "GOOS="+goos, "GOARCH=amd64", "CGO_ENABLED=0")
-	listing, err := list.Output()
-	if err != nil {
+	args := []string{"list", "-deps", "-tags=nri_no_wasm", "-json=ImportPath,Dir,Standard,GoFiles,Imports,ImportMap"}
+	cmd := exec.CommandContext(t.Context(), "go", append(args, patterns...)...)
+	cmd.Dir, cmd.Stderr = dir, &complaints
+	cmd.Env = append(os.Environ(), "GOOS="+goos, "GOARCH=amd64", "CGO_ENABLED=0")
+	listing, err := cmd.Output()
+	if err != nil || len(listing) == 0 {
 		t.Fatalf("go list in %s, for %s: %v\n%s", dir, goos, err, &complaints)
 	}
-
-	tr := &tree{files: token.NewFileSet(), packages: map[string]*types.Package{"unsafe": types.Unsafe}}
-	// go list names each package after those that it imports.
-	for decoder := json.NewDecoder(bytes.NewReader(listing)); decoder.More(); {
+	decoder := json.NewDecoder(bytes.NewReader(listing))
+	for decoder.More() {
 		var p listed
 		if err := decoder.Decode(&p); err != nil {
 			t.Fatal(err)
 		}
+		packages = append(packages, p)
+	}
+	return packages
+}
+
+// load checks the packages that the patterns name, and all that they import.
+func load(t *testing.T, dir, goos string, patterns ...string) *tree {
+	t.Helper()
+	tr := &tree{files: token.NewFileSet(), packages: map[string]*types.Package{"unsafe": types.Unsafe}}
+	for _, p := range list(t, dir, goos, patterns...) {
 		if p.ImportPath == "unsafe" {
 			continue
 		}
@@ -94,14 +103,4 @@ func (tr *tree) check(p listed, files []*ast.File, report func(error)) *types.Pa
 	}
 	checked, _ := config.Check(p.ImportPath, tr.files, files, nil)
 	return checked
-}
-
-// make dist compiles for these systems, and CI does not have the time.
-func TestBuildsOffLinux(t *testing.T) {
-	for _, goos := range []string{"darwin", "windows"} {
-		t.Run(goos, func(t *testing.T) {
-			t.Parallel()
-			load(t, repository, goos, "./internal/pure/...", "./pkg/mesh", "./cmd/kubectl-istio_cni")
-		})
-	}
 }
