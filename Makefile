@@ -55,13 +55,13 @@ demo: build ## Capture four pods on a private node (root)
 	@tools/setup node
 	@go run ./test/demo
 
-unit: ## Run the unit tests
+unit: ## Run the unit tests, which need no root
 	$(TEST) ./cmd/... ./internal/... ./pkg/...
 
-test: build unit race ## Run the unit, integration and upgrade tests (root)
+test: build unit race ## Run all tests but those of e2e (root)
 	@tools/setup node chart monitoring released
+	$(TEST) $$(go list ./test/... | grep -v -e /test/integration -e /test/e2e)
 	$(TEST) -timeout 20m -parallel 6 ./test/integration
-	$(TEST) -skip TestBuildsOffLinux ./test/source
 	cd tools/release && $(TEST) ./...
 
 e2e: build ## Install the chart on a real kubelet and run real pods (root)
@@ -82,11 +82,11 @@ bench: build ## Time the plugin and the agent; GROWTH=1 adds a very large node (
 	@tools/setup node bench
 	@go run ./test/bench $(if $(GROWTH),-growth)
 
-lint: ## Run golangci-lint, with go vet, and type-check the portable code for macOS and Windows
+lint: ## Run go vet and golangci-lint on all code, tests included
 	@tools/setup lint
+	go vet ./...
 	golangci-lint run ./...
-	cd tools/release && golangci-lint run --config ../../.golangci.yml ./...
-	$(TEST) -run TestBuildsOffLinux ./test/source
+	cd tools/release && go vet ./... && golangci-lint run --config ../../.golangci.yml ./...
 
 audit: ## Run govulncheck, which needs to reach Go's vulnerability database
 	@tools/setup audit
