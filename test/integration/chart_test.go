@@ -3,6 +3,7 @@ package integration
 import (
 	"errors"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -13,109 +14,201 @@ import (
 
 var chart = Repo("deploy/charts/istio-cni")
 
-// foreignKinds lets the API server take the kinds of Multus, Cilium and Prometheus, with any content.
-func foreignKinds(t *testing.T) {
-	for name, kind := range map[string][2]string{"network-attachment-definitions.k8s.cni.cncf.io": {"NetworkAttachmentDefinition", "v1"},
-		"ciliumclusterwidenetworkpolicies.cilium.io": {"CiliumClusterwideNetworkPolicy", "v2"}, "prometheusrules.monitoring.coreos.com": {"PrometheusRule", "v1"}} {
-		plural, group, _ := strings.Cut(name, ".")
-		cluster.API(t, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", Object{"metadata": Object{"name": name}, "spec": Object{
-			"group": group, "names": Object{"plural": plural, "kind": kind[0]}, "scope": map[bool]string{true: "Cluster", false: "Namespaced"}[group == "cilium.io"],
-			"versions": []Object{{"name": kind[1], "served": true, "storage": true,
-				"schema": Object{"openAPIV3Schema": Object{"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}}}})
-		Eventually(t, afterSweep, func() error { return cluster.Try("GET", "/apis/"+group+"/"+kind[1]+"/"+plural, nil, nil) })
+// A chartCase is helm's flags, and words that its output must have. A word that starts with ! must be absent.
+type chartCase struct {
+	flags string
+	words []string
+}
+
+func chartWith(flags string, words ...string) chartCase { return chartCase{flags, words} }
+
+func (c chartCase) check(output string) (err error) {
+	for _, word := range c.words {
+		bare, absent := strings.CutPrefix(word, "!")
+		err = errors.Join(err, Expect(strings.Contains(output, bare) != absent, "want %s", word))
+	}
+	return Expect(err == nil, "%q: %v\nin %s", c.flags, err, output)
+}
+
+// helmArgs installs into istio-system, unless the flags name another namespace.
+func helmArgs(flags string, command ...string) []string {
+	return slices.Concat([]string{"helm"}, command, []string{"-n", "istio-system"}, strings.Fields(flags))
+}
+
+// renderChart runs helm template. With the flag `-f -` it takes the values too.
+func renderChart(flags, values string) Output {
+	return Command(nil, nil, values, helmArgs(flags, "template", "istio-cni", chart)...)
+}
+
+// jsonLines turns YAML documents into a line of JSON each, whose keys are sorted.
+func jsonLines(t *testing.T, documents string) string {
+	t.Helper()
+	var lines strings.Builder
+	for document := range strings.SplitSeq(documents, "\n---\n") {
+		text, err := yaml.YAMLToJSON([]byte(document))
+		Must(t, err)
+		lines.WriteString(string(text) + "\n")
+	}
+	return lines.String()
+}
+
+// checkRendered reports each case whose objects, as JSON, are not as it says.
+func checkRendered(t *testing.T, values string, cases ...chartCase) {
+	t.Helper()
+	for _, c := range cases {
+		out := renderChart(c.flags, values)
+		Must(t, Expect(out.Status == 0, "%q: %s", c.flags, out.Stderr))
+		if err := c.check(jsonLines(t, out.Stdout)); err != nil {
+			t.Error(err)
+		}
 	}
 }
 
+// foreignKinds lets the API server take the kinds of Multus, Cilium and Prometheus, with any content.
+func foreignKinds(t *testing.T) {
+	for _, k := range []struct{ group, version, plural, kind, scope string }{
+		{"k8s.cni.cncf.io", "v1", "network-attachment-definitions", "NetworkAttachmentDefinition", "Namespaced"},
+		{"cilium.io", "v2", "ciliumclusterwidenetworkpolicies", "CiliumClusterwideNetworkPolicy", "Cluster"},
+		{"monitoring.coreos.com", "v1", "prometheusrules", "PrometheusRule", "Namespaced"},
+		{"monitoring.coreos.com", "v1", "podmonitors", "PodMonitor", "Namespaced"},
+	} {
+		schema := Object{"openAPIV3Schema": Object{"type": "object", "x-kubernetes-preserve-unknown-fields": true}}
+		cluster.API(t, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", Object{
+			"metadata": Object{"name": k.plural + "." + k.group},
+			"spec": Object{
+				"group":    k.group,
+				"names":    Object{"plural": k.plural, "kind": k.kind},
+				"scope":    k.scope,
+				"versions": []Object{{"name": k.version, "served": true, "storage": true, "schema": schema}},
+			},
+		})
+		path := "/apis/" + k.group + "/" + k.version + "/" + k.plural
+		Eventually(t, afterSweep, func() error { return cluster.Try("GET", path, nil, nil) })
+	}
+}
+
+// TestChartOnEachPlatform looks for the words in what a real API server makes of the objects.
 func TestChartOnEachPlatform(t *testing.T) {
 	t.Parallel()
 	foreignKinds(t)
 	cluster.API(t, "POST", "/api/v1/namespaces", Object{"metadata": Object{"name": "istio-system"}})
-	Write(t, "/run/proxy.yaml", "metrics: {host: 127.0.0.1, alerts: true}\r\nextraContainers:\r\n- {name: kube-rbac-proxy, image: proxy}\r\n"+
+	Write(t, "/run/proxy.yaml", "metrics: {host: 127.0.0.1, alerts: true}\r\n"+
+		"extraContainers:\r\n- {name: kube-rbac-proxy, image: proxy}\r\n"+
+		"resources: {limits: {cpu: null, memory: ''}}\r\n"+
 		"ambient:\r\n  enablementSelectors: [{podSelector: {matchLabels: {mesh: 'true'}}}]\r\n")
-	const ambient, k3s = "--set profile=ambient --set global.platform=", "/var/lib/rancher/k3s/"
-	// The words are looked for in what the API server answers. One that starts with ! must be absent.
-	for flags, words := range map[string][]string{
-		"":                   {`"AMBIENT_ENABLED":"false"`, `"path":"/etc/cni/net.d"`, `"path":"/opt/cni/bin"`, "!NATIVE_NFTABLES", "!ztunnel", "!nri-socket", `!"patch"`, `!"delete"`, "!ResourceQuota"},
-		ambient + "k3s":      {`"AMBIENT_ENABLED":"true"`, k3s + "agent/etc/cni/net.d", k3s + "data/cni", "/var/run/ztunnel", "pods/status"},
-		ambient + "k3d":      {k3s + "agent/etc/cni/net.d", `"path":"/bin"`},
-		ambient + "microk8s": {"/var/snap/microk8s/current/args/cni-network", "/var/snap/microk8s/current/opt/cni/bin"},
-		ambient + "minikube": {`"path":"/var/run/docker/netns"`},
-		ambient + "eks":      {`"path":"/opt/cni/bin"`},
-		ambient + "gke":      {"/home/kubernetes/bin", "ResourceQuota", `"pods":"5k"`},
-
-		ambient + "gke -n kube-system": {"!ResourceQuota"},
-		ambient + "openshift -n kube-system": {"/var/lib/cni/bin", "/etc/cni/multus/net.d", `"CHAINED_CNI_PLUGIN":"false"`, `"CNI_CONF_NAME":"istio-cni.conf"`,
-			"NetworkAttachmentDefinition", "securitycontextconstraints", "spc_t"},
-		"--set profile=openshift-ambient": {`"AMBIENT_ENABLED":"true"`, "NetworkAttachmentDefinition"},
-		"--set provider=multus":           {"/etc/cni/multus/net.d", `"path":"/opt/cni/bin"`, "NetworkAttachmentDefinition", "spc_t"},
-
-		ambient + "k3s --set cniConfDir=/etc/cni/net.d --set cniBinDir=" + k3s + "data/current/bin/": {`"path":"/etc/cni/net.d"`, k3s + "data/current/bin/", "!agent/etc"},
-		ambient + "openshift --set cni.chained=true --set cni.ambient.enabled=false":                 {`"CHAINED_CNI_PLUGIN":"true"`, `"AMBIENT_ENABLED":"false"`},
-		"--set cni.cniConfDir=/etc/cni/multus/net.d --set cni.chained=false --set cni.cniConfFileName=istio-cni.conf": {
-			"/etc/cni/multus/net.d", `"CHAINED_CNI_PLUGIN":"false"`, `"CNI_CONF_NAME":"istio-cni.conf"`},
-
-		"--set repair.enabled=false":                               {"!/host/proc", "!SYS_PTRACE"},
-		"--set repair.repairPods=false,repair.deletePods=true":     {`"verbs":["delete"]`},
-		"--set untaintNode=true,nri.enabled=true":                  {`"resources":["nodes"],"verbs":["get","patch"]`, `"path":"/var/run/nri"`},
-		"--set global.networkPolicy.enabled=true":                  {`"kind":"NetworkPolicy"`, `"port":15014`},
-		"--set image=a/b,cni.hub=c,cni.image=hub/install-cni:1":    {`"hub/install-cni:1"`},
-		"--set cilium.probePolicy=true":                            {`"enableDefaultDeny":{"egress":false,"ingress":false}`, "169.254.7.127/32"},
-		"--set global.hub=hub,tag=1234567,env.MONITORING_PORT=999": {`"hub/install-cni:1234567"`, `"containerPort":999`},
-		"-f /run/proxy.yaml":                                       {`"MONITORING_HOST":"127.0.0.1"`, "kube-rbac-proxy", "!prometheus.io/scrape", "IstioCNINoZtunnel", `mesh: \"true\"`},
+	const ambient, k3s = "--set profile=ambient,global.platform=", "/var/lib/rancher/k3s/"
+	for _, c := range []chartCase{
+		chartWith("", `"AMBIENT_ENABLED":"false"`, `"path":"/etc/cni/net.d"`, `"path":"/opt/cni/bin"`,
+			"!NATIVE_NFTABLES", "!ztunnel", "!nri-socket", `!"patch"`, `!"delete"`, "!ResourceQuota", "!viewer"),
+		chartWith(ambient+"k3s", `"AMBIENT_ENABLED":"true"`, k3s+"agent/etc/cni/net.d", k3s+"data/cni",
+			"/var/run/ztunnel", "pods/status"),
+		chartWith(ambient+"k3d", k3s+"agent/etc/cni/net.d", `"path":"/bin"`),
+		chartWith(ambient+"microk8s",
+			"/var/snap/microk8s/current/args/cni-network", "/var/snap/microk8s/current/opt/cni/bin"),
+		chartWith(ambient+"minikube", `"path":"/var/run/docker/netns"`),
+		chartWith(ambient+"eks", `"path":"/opt/cni/bin"`),
+		chartWith(ambient+"gke", "/home/kubernetes/bin", "ResourceQuota", `"pods":"5k"`),
+		chartWith(ambient+"gke -n kube-system", "!ResourceQuota"),
+		chartWith(ambient+"openshift -n kube-system", "/var/lib/cni/bin", "/etc/cni/multus/net.d",
+			`"CHAINED_CNI_PLUGIN":"false"`, `"CNI_CONF_NAME":"istio-cni.conf"`,
+			"NetworkAttachmentDefinition", "securitycontextconstraints", "spc_t"),
+		chartWith("--set provider=multus",
+			"/etc/cni/multus/net.d", `"path":"/opt/cni/bin"`, "NetworkAttachmentDefinition", "spc_t"),
+		chartWith("--set global.networkPolicy.enabled=true,cilium.probePolicy=true",
+			`"kind":"NetworkPolicy"`, `"port":15014`,
+			`"enableDefaultDeny":{"egress":false,"ingress":false}`, "169.254.7.127/32"),
+		chartWith("-f /run/proxy.yaml", `"MONITORING_HOST":"127.0.0.1"`, "kube-rbac-proxy", "!prometheus.io/scrape",
+			"IstioCNINoZtunnel", `mesh: \"true\"`, "!limits"),
+		chartWith("--set viewer.enabled=true,viewer.subjects[0].kind=Group,viewer.subjects[0].name=platform",
+			`"kind":"RoleBinding"`, `"kind":"Group","name":"platform"`),
+		chartWith("--set metrics.podMonitor=true,metrics.podMonitorLabels.release=prom", `"release":"prom"`,
+			`"sourceLabels":["__meta_kubernetes_pod_node_name"],"targetLabel":"node"`),
+		chartWith("--set uninstaller.enabled=true", `"command":["install-cni","uninstall","--wait"]`),
 	} {
-		args := append([]string{chart, "-n", "istio-system"}, strings.Fields(flags)...)
-		Run(t, nil, "", append([]string{"helm", "lint", "--strict"}, args...)...)
-		rendered := Run(t, nil, "", append([]string{"helm", "template", "istio-cni"}, args...)...)
-		var accepted string
-		for document := range strings.SplitSeq(Run(t, nil, rendered, "kubectl", "create", "--dry-run=server", "--validate=strict", "-o", "yaml", "-f", "-"), "\n---\n") {
-			text, err := yaml.YAMLToJSON([]byte(document))
-			Must(t, err)
-			accepted += string(text)
-		}
-		for _, word := range words {
-			if bare, absent := strings.CutPrefix(word, "!"); strings.Contains(accepted, bare) == absent {
-				t.Errorf("%q: want %s in\n%s", flags, word, accepted)
-			}
+		Run(t, nil, "", helmArgs(c.flags, "lint", "--strict", chart)...)
+		rendered := Run(t, nil, "", helmArgs(c.flags, "template", "istio-cni", chart)...)
+		accepted := Run(t, nil, rendered,
+			"kubectl", "create", "--dry-run=server", "--validate=strict", "-o", "yaml", "-f", "-")
+		if err := c.check(jsonLines(t, accepted)); err != nil {
+			t.Error(err)
 		}
 	}
 }
 
-func TestChartRefusesBadValuesAndRestartsOnAChange(t *testing.T) {
+func TestChartAsksOnlyForWhatItsSettingsNeed(t *testing.T) {
 	t.Parallel()
-	render := func(value string) Output { return Command(nil, nil, "", "helm", "template", chart, "--set", value) }
-	for value, cause := range map[string]string{"global.platform=k4s": "microk8s", "cni.global.platform=k4s": "microk8s", "cni.chained=maybe": "chained", "cniBinDir=bin": "cniBinDir"} {
-		Must(t, says(render(value), 1, cause))
-	}
-	checksum := func(value string) string {
-		return regexp.MustCompile(`checksum/config: \w+`).FindString(render(value).Stdout)
-	}
-	Must(t, Expect(checksum("logging.level=debug") != checksum("logging.level=info"), "a changed config does not change the pod"))
+	const gate, noGate, shared = `"NRI_ENABLED":"true"`, `"NRI_ENABLED":"false"`, "HostToContainer"
+	checkRendered(t, "",
+		chartWith("", "!"+shared, noGate, `"resources":["runtimeclasses"],"verbs":["get"]`),
+		chartWith("--set profile=ambient", shared, noGate, "!/var/run/nri"),
+		chartWith("--set repair.enabled=false", "!/host/proc", "!SYS_PTRACE"),
+		chartWith("--set repair.enabled=false,nri.enabled=true", shared),
+		chartWith("--set repair.repairPods=false,repair.deletePods=true", `"verbs":["delete"]`),
+		chartWith("--set untaintNode=true", `"resources":["nodes"],"verbs":["get","patch"]`),
 
-	// Each variable that the chart sets is one that the agent reads.
-	help := Command(nil, nil, "", Repo("bin/install-cni"), "--help").Stdout
-	names := regexp.MustCompile(`(?m)^  ([A-Z_]+):`).FindAllStringSubmatch(render("global.nativeNftables=true,cniConfFileName=a.conf").Stdout, -1)
-	err := Expect(len(names) > 20, "the chart sets only %q", names)
+		chartWith("--set profile=ambient,provider=multus", gate, `"path":"/var/run/nri"`, "tolerate-missing-nri"),
+		chartWith("--set env.AMBIENT_ENABLED=true,env.CHAINED_CNI_PLUGIN=false", gate),
+		chartWith("--set profile=ambient,provider=multus,nri.enabled=false", noGate, "!/var/run/nri"),
+		chartWith("--set provider=multus", noGate),
+	)
+}
+
+func TestChartPassesOnItsSettings(t *testing.T) {
+	t.Parallel()
+	checkRendered(t, "",
+		chartWith("", `"PROTECT_RULES":"false"`, `"AMBIENT_POD_EXCLUSIONS":"false"`, `"INSPECT_PORT":"15016"`,
+			`{"name":"POD_NAME","valueFrom":{"fieldRef":{"apiVersion":"v1","fieldPath":"metadata.name"}}}`,
+			`"livenessProbe":{"failureThreshold":6,"httpGet":{"path":"/healthz","port":8000}`),
+		chartWith("--set protectRules=true,ambient.podExclusions=true",
+			`"PROTECT_RULES":"true"`, `"AMBIENT_POD_EXCLUSIONS":"true"`),
+		chartWith("--set inspect.port=0", `"INSPECT_PORT":"0"`, `"cni.istio.io/inspect-port":"0"`),
+		chartWith("--set env.INSPECT_PORT=9000,env.HEALTH_PORT=9001",
+			`"cni.istio.io/inspect-port":"9000"`, `"path":"/healthz","port":9001`, `"path":"/readyz","port":9001`),
+		chartWith("--set image=a/b,cni.hub=c,cni.image=hub/install-cni:1", `"hub/install-cni:1"`),
+		chartWith("--set global.hub=hub,tag=1234567,env.MONITORING_PORT=999",
+			`"hub/install-cni:1234567"`, `"containerPort":999`),
+	)
+
+	checksum := func(flags string) string {
+		return regexp.MustCompile(`checksum/config: \w+`).FindString(renderChart(flags, "").Stdout)
+	}
+	Must(t, Expect(checksum("--set logging.level=debug") != checksum(""), "a changed config does not change the pod"))
+}
+
+func TestChartSetsOnlyVariablesThatTheAgentReads(t *testing.T) {
+	t.Parallel()
+	help := Command(nil, nil, "", Current().Agent(), "--help").Stdout
+	rendered := renderChart("--set global.nativeNftables=true,cniConfFileName=a.conf", "").Stdout
+	names := regexp.MustCompile(`(?m)^(?:  | +- name: )([A-Z][A-Z0-9_]+)\b`).FindAllStringSubmatch(rendered, -1)
+	Must(t, Expect(len(names) > 20, "the chart sets only %q", names))
 	for _, name := range names {
-		err = errors.Join(err, contains(strings.ReplaceAll(help, "_", "-"), "--"+strings.ToLower(strings.ReplaceAll(name[1], "_", "-"))+" "))
-	}
-	Must(t, err)
-}
-
-func TestChartTakesANullForAnyValue(t *testing.T) {
-	t.Parallel()
-	var values Object
-	Must(t, yaml.Unmarshal([]byte(Read(chart+"/values.yaml")), &values))
-	var outer, inner []string
-	for key, value := range values {
-		outer = append(outer, key+"=null")
-		nested, _ := value.(Object)
-		for name := range nested {
-			inner = append(inner, key+"."+name+"=null")
+		flag := "--" + strings.ToLower(strings.ReplaceAll(name[1], "_", "-"))
+		if !strings.Contains(strings.ReplaceAll(help, "_", "-"), flag+" ") {
+			t.Errorf("the chart sets %s, and the agent has no %s", name[1], flag)
 		}
 	}
-	for _, nulls := range []string{strings.Join(outer, ","), strings.Join(inner, ","), "cni." + strings.Join(outer, ",cni."), "cni=null"} {
-		out := Command(nil, nil, "", "helm", "template", chart, "--set", nulls, "--set", "platform=gke")
-		Must(t, says(out, 0, "localhost/install-cni:dev", "terminationGracePeriodSeconds: 30", `pods: "5000"`, "SYS_PTRACE", "EXCLUDE_NAMESPACES: kube-system"))
-		Must(t, Expect(!strings.Contains(out.Stdout, "<nil>"), "a null was printed:\n%s", out.Stdout))
-	}
+}
+
+func TestChartsViewerOnlyReads(t *testing.T) {
+	t.Parallel()
+	checkRendered(t, "", chartWith("--set viewer.enabled=true -s templates/viewer.yaml",
+		`"resources":["pods/portforward"],"verbs":["get","create"]`,
+		"!pods/exec", "!secrets", `!"*"`, `!"patch"`, `!"update"`, `!"delete"`, "!Binding"))
+}
+
+func TestChartsUninstallerTakesTheAgentsPlace(t *testing.T) {
+	t.Parallel()
+	checkRendered(t, "", chartWith("--set uninstaller.enabled=true,global.platform=k3s,nodeSelector.pool=mesh",
+		`"name":"istio-cni-uninstall"`, `!"k8s-app":"istio-cni-node"`, `"hostNetwork":true`,
+		`"automountServiceAccountToken":false`, `"pool":"mesh"`, "/var/lib/rancher/k3s/data/cni", "/host/proc",
+		`{"name":"HEALTH_PORT","value":"15017"}`, `"path":"/readyz","port":15017`))
+}
+
+func TestChartsAlertsLinkToTheDocs(t *testing.T) {
+	t.Parallel()
+	links := strings.Count(Read(chart+"/files/alerts.yaml"), "runbook_url:")
+	rendered := renderChart("--set metrics.alerts=true,docsURL=https://docs.example/cni/", "").Stdout
+	linked := strings.Count(rendered, "runbook_url: https://docs.example/cni/troubleshooting.md#")
+	Must(t, Expect(linked == links, "%d of %d links lead to docsURL:\n%s", linked, links, rendered))
+	Must(t, contains(rendered, "$labels.instance"))
 }

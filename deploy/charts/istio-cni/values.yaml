@@ -1,35 +1,43 @@
 # These are the values of Istio's cni chart, and a few of our own. Each also works under a `cni.`
-# prefix. A null value takes the default of the platform or profile, and any other value beats it.
+# prefix, which beats the top level. A null takes the value of the platform or the profile, or else
+# the default in its comment. A path beats the platform's. To overrule anything else, use the prefix.
 
-# ambient, or openshift-ambient. Istio's other profiles change nothing here.
+# ambient, demo, openshift-ambient, or platform-NAME. Istio's other profiles change nothing here.
 profile: ""
-revision: ""
+# Take the defaults that this version of Istio had, such as "1.25".
+compatibilityVersion: ""
+revision: null
 
 # The image is hub/image:tag, or image alone if it holds a slash. No image is published: push the
 # one from `make image`. The tag defaults to the chart's appVersion.
-hub: ""
-image: install-cni
-tag: ""
-pullPolicy: ""
+hub: null
+image: null  # install-cni
+tag: null
+pullPolicy: null
 
 global:
   # k3s, k3d, microk8s, minikube, gke, openshift or eks. GKE is also recognised by its version.
   platform: ""
-  hub: localhost
-  tag: ""
-  imagePullPolicy: ""
-  imagePullSecrets: []
-  logAsJson: false
+  hub: null  # localhost
+  tag: null
+  imagePullPolicy: null
+  imagePullSecrets: null
+  logAsJson: null  # false
   logging:
-    level: info
+    level: null  # info
   # true for nftables, false for iptables; null for nftables where the kernel has it.
   nativeNftables: null
   # Let the agent reach the API server, and be probed and scraped, under a default-deny policy.
   networkPolicy:
-    enabled: false
+    enabled: null  # false
+  # cluster makes only the objects that have no namespace, and namespace only the others.
+  resourceScope: null  # all
+  # Stands in when `resources` is null.
+  defaultResources: null  # requests.cpu 10m
 
+# debug, info, warn, error or none, or Istio's scope:level pairs. Beats global.logging.level.
 logging:
-  level: ""
+  level: null
 
 # Directories on the node.
 cniBinDir: null    # /opt/cni/bin
@@ -41,43 +49,48 @@ cniConfFileName: null
 chained: null      # true
 # multus adds the NetworkAttachmentDefinition default/istio-cni, and makes chained false by default.
 provider: null     # default
-excludeNamespaces: [kube-system]
+excludeNamespaces: null  # [kube-system]
 
 # Leave the primary config alone, and keep a copy with our entry ahead of it.
-istioOwnedCNIConfig: false
-istioOwnedCNIConfigFileName: ""
+istioOwnedCNIConfig: null          # false
+istioOwnedCNIConfigFileName: null  # 02-istio-cni.conflist
 # Put our entry in a drop-in file. Needs containerd 2.1 or CRI-O 1.33.
 dropIn: false
 # false leaves no credential on the node, and holds all new pods while the agent is away.
 writeKubeconfig: true
-# Remove the taint cni.istio.io/not-ready once the node can capture pods. Grants patch on nodes.
+# Remove the taint cni.istio.io/not-ready once the plugin is in the chain. Grants patch on nodes.
 untaintNode: false
+# Let nothing in a pod flush or edit its rules. Needs nftables and Linux 6.9.
+protectRules: false
 
 # Hold back a mesh pod's containers until it is captured. The NRI socket gives control of every
 # container on the node.
 nri:
-  enabled: false
+  enabled: null  # true in ambient mode with a standalone config
   socketDir: /var/run/nri
 
 ambient:
   enabled: null  # true under an ambient profile
   # A list of podSelector and namespaceSelector pairs. By default, istio.io/dataplane-mode decides.
   enablementSelectors: null
-  dnsCapture: true
-  ipv6: true
-  shareHostNetworkNamespace: false
+  dnsCapture: null  # true
+  ipv6: null        # true
+  shareHostNetworkNamespace: null  # false
+  # Honour the traffic.sidecar.istio.io/exclude* annotations of ambient pods. Whoever can annotate a
+  # pod can then step around the mesh's policies.
+  podExclusions: false
   # Take the pods out of the mesh when the agent is uninstalled.
   releasePodsOnUninstall: false
 
 # What to do about a sidecar pod that started without its rules. The first mode that is true counts.
 repair:
-  enabled: true
-  repairPods: true
-  deletePods: false
-  labelPods: false
-  initContainerName: istio-validation
-  brokenPodLabelKey: cni.istio.io/uninitialized
-  brokenPodLabelValue: "true"
+  enabled: null              # true
+  repairPods: null           # true
+  deletePods: null           # false
+  labelPods: null            # false
+  initContainerName: null    # istio-validation
+  brokenPodLabelKey: null    # cni.istio.io/uninitialized
+  brokenPodLabelValue: null  # "true"
 
 cilium:
   # Admit the health probes of ambient pods under Cilium's default deny.
@@ -90,6 +103,26 @@ metrics:
   # Make a PrometheusRule from files/alerts.yaml, with these labels.
   alerts: false
   alertLabels: {}
+  # Make a PodMonitor, with these labels. It adds the label `node`, which the alerts and the dashboard use.
+  podMonitor: false
+  podMonitorLabels: {}
+# Where you publish the project's docs directory. The alerts link to troubleshooting.md there.
+docsURL: ""
+
+inspect:
+  # The read-only port on the agent's loopback, which `kubectl istio-cni` asks. 0 turns it off.
+  port: 15016
+viewer:
+  # Make the ClusterRole and the Role istio-cni-viewer, which allow all of `kubectl istio-cni`.
+  enabled: false
+  # Bind them to these, such as {kind: Group, name: platform}.
+  subjects: []
+
+uninstaller:
+  # In place of the agent, run a DaemonSet that cleans each node. See docs/install.md.
+  enabled: false
+  # The port of its readiness probe, on the node's network.
+  healthPort: 15017
 
 # Variables of the agent, which beat the values above.
 env: {}
@@ -103,19 +136,16 @@ resources:
     memory: 100Mi
 resourceQuotas:
   enabled: null  # true on GKE outside kube-system
-  pods: 5000
+  pods: null     # 5000
 tolerations:
   - operator: Exists
 affinity: {}
 nodeSelector:
   kubernetes.io/os: linux
-updateStrategy:
-  type: RollingUpdate
-  rollingUpdate:
-    maxUnavailable: 1
-terminationGracePeriodSeconds: 30
+updateStrategy: null  # RollingUpdate, with maxUnavailable 1
+terminationGracePeriodSeconds: null  # 30
 podLabels: {}
 podAnnotations: {}
 daemonSetLabels: {}
 seccompProfile: {}
-seLinuxOptions: null  # type spc_t on OpenShift and with Multus
+seLinuxOptions: null  # the type is spc_t on OpenShift, with Multus, and if you set another field

@@ -1,5 +1,6 @@
 {{- $env := include "istio-cni.env" . | fromYaml }}
-{{- if (include "istio-cni.values" . | fromYaml).cilium.probePolicy }}
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- if and $v.clusterScoped $v.cilium.probePolicy }}
 apiVersion: cilium.io/v2
 kind: CiliumClusterwideNetworkPolicy
 metadata:

@@ -1,5 +1,6 @@
 {{- $env := include "istio-cni.env" . | fromYaml }}
-{{- if (include "istio-cni.values" . | fromYaml).global.networkPolicy.enabled }}
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- if and $v.namespaced $v.global.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,5 +1,5 @@
 {{- $v := include "istio-cni.values" . | fromYaml }}
-{{- if $v.resourceQuotas.enabled }}
+{{- if and $v.namespaced $v.resourceQuotas.enabled }}
 # GKE admits system-node-critical pods outside kube-system only under a quota.
 apiVersion: v1
 kind: ResourceQuota

@@ -1,12 +1,15 @@
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $env := include "istio-cni.env" . | fromYaml }}
 {{- $repair := and (eq $env.REPAIR_ENABLED "true") (ne $env.REPAIR_REPAIR_PODS "true") }}
+{{- if $v.namespaced }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: istio-cni
   namespace: {{ .Release.Namespace }}
   labels: {{- include "istio-cni.labels" . | nindent 4 }}
+{{- end }}
+{{- if $v.clusterScoped }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -19,6 +22,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get{{ if eq $env.UNTAINT_NODE "true" }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [get]}
   {{- if or (eq $env.AMBIENT_ENABLED "true") (and $repair (eq $env.REPAIR_LABEL_PODS "true")) }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -27,7 +31,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   {{- end }}
   {{- if or (eq $v.platform "openshift") (eq $v.provider "multus") }}
-  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
   {{- end }}
   {{- with $v.extraClusterRoleRules }}{{ toYaml . | nindent 2 }}{{ end }}
 ---
@@ -39,3 +46,4 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: istio-cni}
 subjects:
   - {kind: ServiceAccount, name: istio-cni, namespace: {{ .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,81 @@
+{{/* Fails on settings with which the agent would exit on every node. */}}
+{{- define "istio-cni.refuseBadSettings" -}}
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- $env := include "istio-cni.env" . | fromYaml }}
+{{- $key := "global.logging.level" }}
+{{- if hasKey ($v.env | default dict) "LOG_OUTPUT_LEVEL" }}
+  {{- $key = "env.LOG_OUTPUT_LEVEL" }}
+{{- else if $v.logging.level }}
+  {{- $key = "logging.level" }}
+{{- end }}
+{{- with include "istio-cni.badLevel" (list $key $env.LOG_OUTPUT_LEVEL) }}
+  {{- fail . }}
+{{- end }}
+{{- if and (eq ($env.CNI_DROP_IN | default "") "true") (or (eq $env.ISTIO_OWNED_CNI_CONFIG "true") (eq $env.CHAINED_CNI_PLUGIN "false")) }}
+  {{- fail "dropIn=true needs chained=true and istioOwnedCNIConfig=false" }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a key and its log level, and says what is wrong with that, if anything. */}}
+{{- define "istio-cni.badLevel" -}}
+{{- $key := first . }}
+{{- range regexFindAll `[^,\s]+` (last . | default "" | toString) -1 }}
+  {{- if not (regexMatch `(?i)(^|:)(trace|debug|info|warn|warning|error|fatal|none)$` .) }}
+    {{- printf "%s: %q is no log level; use debug, info, warn, error or none. " $key . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes files/keys.yaml, a prefix to print, a block's path and the block. Gives a line for each key that is not known. */}}
+{{- define "istio-cni.unknownKeys" -}}
+{{- $keys := index . 0 }}
+{{- $prefix := index . 1 }}
+{{- $block := index . 2 }}
+{{- $known := concat (get $keys.used $block) (get $keys.unused $block | default list) }}
+{{- range $key, $value := index . 3 }}
+  {{- $path := print $block "." $key | trimPrefix "." }}
+  {{- if not (has $key $known) }}
+- {{ $prefix }}{{ $path }} is not a value of this chart, and has no effect. Is it misspelt?
+  {{- else if and (hasKey $keys.used $path) (kindIs "map" $value) }}
+    {{- include "istio-cni.unknownKeys" (list $keys $prefix $path $value) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A line for each value that may not do what its writer meant. Refusing these would stop installs that work. */}}
+{{- define "istio-cni.warnings" -}}
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- $keys := .Files.Get "files/keys.yaml" | fromYaml }}
+{{- $presets := .Files.Get "files/presets.yaml" | fromYaml }}
+{{- $prefixed := .Values.cni | default dict }}
+{{- $block := "_internal_defaults_do_not_set" }}
+{{- $copied := get .Values $block | default dict }}
+{{- include "istio-cni.unknownKeys" (list $keys "" "" (omit .Values "cni" $block)) }}
+{{- include "istio-cni.unknownKeys" (list $keys "cni." "" $prefixed) }}
+{{- include "istio-cni.unknownKeys" (list $keys (print $block ".") "" (omit $copied "cni")) }}
+{{- with include "istio-cni.badLevel" (list "global.logging.level" $v.global.logging.level) }}
+- {{ trim . }}
+{{- end }}
+{{- if and $v.compatibilityVersion (not (regexMatch `1\.\d\d` (toString $v.compatibilityVersion))) }}
+- compatibilityVersion={{ $v.compatibilityVersion }} has no effect. Give a version of Istio in quotes, such as "1.30".
+{{- end }}
+{{- if $copied }}
+- {{ $block }} counts as in Istio's chart, its hub and tag too. Check that this is the image that you mean:
+  {{ (include "istio-cni.container" . | fromYaml).image }}
+{{- end }}
+{{- $platform := get $presets.platforms $v.platform | default dict }}
+{{- range $key, $preset := pick $platform "cniBinDir" "cniConfDir" "cniNetnsDir" "cniConfFileName" }}
+  {{- $value := get $.Values $key | default $preset }}
+  {{- if and (ne (trimSuffix "/" $value) $preset) (not (get $prefixed $key)) }}
+- {{ $key }}={{ $value }} beats {{ $v.platform }}'s {{ $preset }}, unlike in Istio's chart. If you mean it, set cni.{{ $key }}.
+  {{- end }}
+{{- end }}
+{{- if and (not $v.chained) (ne $v.platform "openshift") }}
+  {{- if not (has false (list .Values.chained $prefixed.chained $copied.chained)) }}
+- provider=multus writes a standalone config here, where Istio's chart joins the primary. Set chained to say which.
+  {{- end }}
+{{- end }}
+{{- if and $v.hostNetwork (not $v.ambient.enabled) }}
+- ambient.shareHostNetworkNamespace puts the agent on the node's network, although ambient mode is off.
+{{- end }}
+{{- end }}

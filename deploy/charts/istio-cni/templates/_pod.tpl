@@ -1,0 +1,103 @@
+{{/* What the agent's pod and the uninstaller's have in common. */}}
+
+{{/* The fields of the pod's spec that say where and as whom it runs. Takes the values. */}}
+{{- define "istio-cni.placement" -}}
+serviceAccountName: istio-cni
+enableServiceLinks: false
+priorityClassName: system-node-critical
+{{- with .global.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ kindIs "string" . | ternary (dict "name" .) . | dig "name" "" | quote }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick . "nodeSelector" "affinity" "tolerations" }}
+{{- with $value }}
+{{ $key }}: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The pod's labels. Takes the chart's context and the name of the DaemonSet. */}}
+{{- define "istio-cni.podLabels" -}}
+{{- $v := include "istio-cni.values" (first .) | fromYaml }}
+{{- $fixed := dict "k8s-app" (last .) "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none" }}
+{{- merge $fixed $v.podLabels (include "istio-cni.labels" (first .) | fromYaml) | toYaml }}
+{{- end }}
+
+{{/* The container's image and resources. */}}
+{{- define "istio-cni.container" -}}
+{{- $v := include "istio-cni.values" . | fromYaml }}
+{{- $tag := include "istio-cni.text" ($v.tag | default $v.global.tag | default .Chart.AppVersion) }}
+{{- $image := printf "%s/%s:%s" ($v.hub | default $v.global.hub) $v.image $tag -}}
+image: {{ contains "/" $v.image | ternary $v.image $image | quote }}
+{{- with $v.pullPolicy | default $v.global.imagePullPolicy }}
+imagePullPolicy: {{ quote . }}
+{{- end }}
+resources: {{- toYaml $v.resources | nindent 2 }}
+{{- end }}
+
+{{/* The variables that come from the pod. */}}
+{{- define "istio-cni.podEnv" -}}
+- name: NODE_NAME
+  valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
+- name: POD_NAME
+  valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}
+- name: POD_NAMESPACE
+  valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}
+{{- end }}
+
+{{/*
+The next three take a dict of the values (v), the variables (env), and what the container needs of the node:
+its processes (proc), ztunnel's directory (ztunnel), the NRI socket (nri), and namespaces made after it started (shared).
+docs/security.md gives the reason for each privilege.
+*/}}
+{{- define "istio-cni.securityContext" -}}
+runAsUser: 0
+runAsGroup: 0
+runAsNonRoot: false
+privileged: false
+readOnlyRootFilesystem: true
+appArmorProfile: {type: Unconfined}
+capabilities:
+  drop: [ALL]
+  add: [NET_ADMIN, NET_RAW, SYS_ADMIN, DAC_OVERRIDE{{ if .proc }}, SYS_PTRACE{{ end }}]
+{{- range $key, $value := pick .v "seccompProfile" "seLinuxOptions" }}
+{{- with $value }}
+{{ $key }}: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "istio-cni.volumeMounts" -}}
+- {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
+- {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
+- {name: cni-socket-dir, mountPath: {{ .env.CNI_AGENT_RUN_DIR | default "/var/run/istio-cni" | quote }}}
+- {name: cni-netns-dir, mountPath: /host/var/run/netns{{ if .shared }}, mountPropagation: HostToContainer{{ end }}}
+{{- if .proc }}
+- {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
+{{- end }}
+{{- if .ztunnel }}
+- {name: cni-ztunnel-sock-dir, mountPath: /var/run/ztunnel}
+{{- end }}
+{{- if .nri }}
+- {name: nri-socket-dir, mountPath: /var/run/nri}
+{{- end }}
+{{- end }}
+
+{{- define "istio-cni.volumes" -}}
+- {name: cni-bin-dir, hostPath: {path: {{ quote .v.cniBinDir }}}}
+- {name: cni-net-dir, hostPath: {path: {{ quote .v.cniConfDir }}}}
+- name: cni-socket-dir
+  hostPath: {path: {{ .env.CNI_AGENT_RUN_DIR | default "/var/run/istio-cni" | quote }}, type: DirectoryOrCreate}
+- {name: cni-netns-dir, hostPath: {path: {{ quote .v.cniNetnsDir }}, type: DirectoryOrCreate}}
+{{- if .proc }}
+- {name: cni-host-procfs, hostPath: {path: /proc, type: Directory}}
+{{- end }}
+{{- if .ztunnel }}
+- {name: cni-ztunnel-sock-dir, hostPath: {path: /var/run/ztunnel, type: DirectoryOrCreate}}
+{{- end }}
+{{- if .nri }}
+- {name: nri-socket-dir, hostPath: {path: {{ quote .v.nri.socketDir }}, type: DirectoryOrCreate}}
+{{- end }}
+{{- end }}
