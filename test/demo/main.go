@@ -20,16 +20,34 @@ const network = `{
   "cniVersion": "1.0.0",
   "name": "pods",
   "plugins": [
-    {"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.245.0.0/24"}}
+    {
+      "type": "bridge",
+      "bridge": "cni0",
+      "isDefaultGateway": true,
+      "ipam": {"type": "host-local", "subnet": "10.245.0.0/24"}
+    }
   ]
 }`
+
+// An example is a file of deploy/examples, and where its pod's connections must land.
+type example struct {
+	name  string
+	want  Mode
+	proxy Owner
+}
+
+var examples = []example{
+	{name: "sidecar", want: Sidecar, proxy: Envoy},
+	{name: "ambient", want: Ambient, proxy: Ztunnel},
+	{name: "plain", want: Free},
+	{name: "excluded", want: Free},
+}
 
 func main() { Main(demo) }
 
 func demo(t T) int {
 	fmt.Println("Starting etcd, kube-apiserver and the agent in private namespaces...")
 	n := StartCluster(t, WithoutControllers).NewNode(t)
-	tools := Repo(".tools/bin")
 	// libcni and host-local keep their state in /var/lib/cni.
 	Overlay(t, "/var/lib")
 	Write(t, n.Conflist, network)
@@ -38,17 +56,8 @@ func demo(t T) int {
 
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	rows := "\nEXAMPLE\tPOD\tOUTBOUND\tINBOUND\tFROM THE NODE\tADD, WHOLE CHAIN\n"
-	for _, example := range []struct {
-		name string
-		want Mode
-	}{{"sidecar", Sidecar}, {"ambient", Ambient}, {"plain", Free}, {"excluded", Free}} {
-		pod := create(n, Repo("deploy/examples/"+example.name+".yaml")).NewSandbox()
-		took := add(pod, tools)
-		probe := pod.Run().Probe(4, map[Mode]Owner{Sidecar: Envoy, Ambient: Ztunnel}[example.want])
-		got := probe.Mode()
-		probe.Close()
-		Must(t, Expect(got == example.want, "%s: connections land on %q, want %q", pod, got, example.want))
-		rows += fmt.Sprintf("%s\t%s\t%s\t%d ms\n", example.name, pod, strings.Join(got[:], "\t"), took.Milliseconds())
+	for _, e := range examples {
+		rows += e.run(n)
 	}
 	_, err := table.Write([]byte(rows))
 	Must(t, err)
@@ -63,12 +72,24 @@ func demo(t T) int {
 	return 0
 }
 
+// run starts the example's pod, makes its connections, and returns its row of the table.
+func (e example) run(n *Node) string {
+	pod := create(n, Repo("deploy/examples/"+e.name+".yaml")).NewSandbox()
+	took := add(pod)
+	probe := pod.Run().Probe(4, e.proxy)
+	got := probe.Mode()
+	probe.Close()
+	Must(n.T, Expect(got == e.want, "%s: connections land on %q, want %q", pod, got, e.want))
+	return fmt.Sprintf("%s\t%s\t%s\t%d ms\n", e.name, pod, strings.Join(got[:], "\t"), took.Milliseconds())
+}
+
 // create puts a file's objects into the cluster. Its pod comes last.
 func create(n *Node, file string) *Pod {
 	var object Object
 	for document := range strings.SplitSeq(Read(file), "\n---\n") {
 		object = nil
-		if Must(n.T, yaml.Unmarshal([]byte(document), &object)); object["kind"] == "Namespace" {
+		Must(n.T, yaml.Unmarshal([]byte(document), &object))
+		if object["kind"] == "Namespace" {
 			n.API(n.T, "POST", "/api/v1/namespaces", object)
 		}
 	}
@@ -76,13 +97,16 @@ func create(n *Node, file string) *Pod {
 }
 
 // add runs the chain of bridge, host-local and istio-cni with cnitool.
-func add(p *Pod, tools string) time.Duration {
+func add(p *Pod) time.Duration {
 	n := p.Node
-	out := Command(n.NS, Env{"NETCONFPATH": n.ConfDir, "CNI_PATH": tools + ":" + n.BinDir, "CNI_ARGS": p.Args()}, "", tools+"/cnitool", "add", "pods", p.Netns)
+	tools := Repo(".tools/bin")
+	env := Env{"NETCONFPATH": n.ConfDir, "CNI_PATH": tools + ":" + n.BinDir, "CNI_ARGS": p.Args()}
+	out := Command(n.NS, env, "", tools+"/cnitool", "add", "pods", p.Netns)
 	var result struct {
 		IPs []struct{ Address netip.Prefix }
 	}
-	Must(n.T, Expect(out.Status == 0 && json.Unmarshal([]byte(out.Stdout), &result) == nil, "cnitool: %s%s", out.Stdout, out.Stderr))
+	err := json.Unmarshal([]byte(out.Stdout), &result)
+	Must(n.T, Expect(out.Status == 0 && err == nil, "cnitool: %s%s", out.Stdout, out.Stderr))
 	p.IPs = []netip.Addr{result.IPs[0].Address.Addr()}
 	return out.Took
 }

@@ -21,8 +21,9 @@ import (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
+	flag.Parse()
 	// With no role it is the pause container.
-	switch flag.Parse(); flag.Arg(0) {
+	switch flag.Arg(0) {
 	case "app":
 		app(ctx, flag.Arg(1))
 	case "get":
@@ -52,7 +53,11 @@ func must(err error) {
 func serve(ctx context.Context, listener net.Listener, handle func(*net.TCPConn)) {
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
 			go func() {
 				defer func() { _ = conn.Close() }()
 				_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
@@ -70,7 +75,11 @@ func app(ctx context.Context, target string) {
 	listener, err := net.Listen("tcp", ":8080")
 	must(err)
 	serve(ctx, listener, func(conn *net.TCPConn) { _, _ = io.WriteString(conn, "hello") })
-	health := http.Server{Addr: ":8081", Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}), ReadTimeout: 5 * time.Second}
+	health := http.Server{
+		Addr:        ":8081",
+		Handler:     http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}),
+		ReadTimeout: 5 * time.Second,
+	}
 	go func() { must(health.ListenAndServe()) }()
 }
 
@@ -87,15 +96,17 @@ func get(target string) string {
 
 // validate does as istio-validation: a connection to 127.0.0.6:15002 must come back to it.
 func validate() {
+	tellPort := func(conn *net.TCPConn) { _, _ = fmt.Fprint(conn, destination(conn).Port()) }
 	for _, port := range []string{"15001", "15006"} {
 		listener, err := net.Listen("tcp", "127.0.0.1:"+port)
 		must(err)
-		serve(context.Background(), listener, func(conn *net.TCPConn) { _, _ = fmt.Fprint(conn, destination(conn).Port()) })
+		serve(context.Background(), listener, tellPort)
 	}
 	dialer := net.Dialer{Timeout: time.Second, LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}}
 	conn, err := dialer.Dial("tcp", "127.0.0.6:15002")
 	if err == nil {
-		if reply, _ := io.ReadAll(conn); string(reply) == "15002" {
+		reply, _ := io.ReadAll(conn)
+		if string(reply) == "15002" {
 			return
 		}
 	}

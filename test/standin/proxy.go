@@ -25,7 +25,8 @@ type proxy struct {
 
 func (p proxy) control(_, _ string, raw syscall.RawConn) (err error) {
 	failure := raw.Control(func(fd uintptr) {
-		if err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1); p.mark != 0 {
+		err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
+		if p.mark != 0 {
 			err = errors.Join(err, unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, p.mark))
 		}
 	})
@@ -60,11 +61,16 @@ func (p proxy) relay(client *net.TCPConn, way string) {
 	}
 	_, _ = fmt.Fprintf(client, "%s-%s ", p.name, way)
 	var server net.Conn
-	if p.inside(func() (err error) { server, err = dialer.Dial("tcp4", destination(client).String()); return err }) == nil {
-		_ = server.SetDeadline(time.Now().Add(3 * time.Second))
-		_, _ = io.Copy(client, server)
-		_ = server.Close()
+	err := p.inside(func() (err error) {
+		server, err = dialer.Dial("tcp4", destination(client).String())
+		return err
+	})
+	if err != nil {
+		return
 	}
+	_ = server.SetDeadline(time.Now().Add(3 * time.Second))
+	_, _ = io.Copy(client, server)
+	_ = server.Close()
 }
 
 func destination(conn *net.TCPConn) (to netip.AddrPort) {
@@ -82,15 +88,25 @@ func servePods(ctx context.Context) ztunnel.Hook {
 	}
 	pods := map[string]served{}
 	return func(req ztunnel.Request) error {
-		if old, ok := pods[req.UID]; ok && (req.Kind == ztunnel.Del || req.Kind == ztunnel.Add && old.ns != req.NS.ID) {
+		old, isServed := pods[req.UID]
+		if isServed {
+			hasMoved := req.Kind == ztunnel.Add && old.ns != req.NS.ID
+			if req.Kind != ztunnel.Del && !hasMoved {
+				return nil
+			}
 			old.stop()
 			delete(pods, req.UID)
 		}
-		if _, ok := pods[req.UID]; ok || req.Kind != ztunnel.Add {
+		if req.Kind != ztunnel.Add {
 			return nil
 		}
+		// The request's descriptor closes when the hook returns.
 		var ns *netns.NS
-		if err := req.NS.Do(func() (err error) { ns, err = netns.Current(); return err }); err != nil {
+		err := req.NS.Do(func() (err error) {
+			ns, err = netns.Current()
+			return err
+		})
+		if err != nil {
 			return err
 		}
 		life, stop := context.WithCancel(ctx)

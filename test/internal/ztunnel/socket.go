@@ -26,13 +26,16 @@ func AddrPort(addr unix.Sockaddr) netip.AddrPort {
 func Destination(fd int) netip.AddrPort {
 	name, _ := unix.Getsockname(fd)
 	local := AddrPort(name)
+	// raw takes a sockaddr_in or a sockaddr_in6. Both have the port at the same place.
 	var raw [unix.SizeofSockaddrInet6]byte
-	level, size, addr := unix.SOL_IP, uint32(len(raw)), raw[4:8]
+	size := uint32(len(raw))
+	level, addr := unix.SOL_IP, raw[4:8]
 	if local.Addr().Is6() {
 		level, addr = unix.SOL_IPV6, raw[8:24]
 	}
-	if _, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), unix.SO_ORIGINAL_DST,
-		uintptr(unsafe.Pointer(&raw)), uintptr(unsafe.Pointer(&size)), 0); errno != 0 {
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), unix.SO_ORIGINAL_DST,
+		uintptr(unsafe.Pointer(&raw)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
 		return local
 	}
 	ip, _ := netip.AddrFromSlice(addr)

@@ -17,6 +17,13 @@ import (
 	"istio-cni/internal/kernel/netns"
 )
 
+const (
+	// hello is ztunnel's first packet, which says version 1.
+	hello = "\x08\x01"
+	// maxRequest is as much of a packet as the real one reads.
+	maxRequest = 1024
+)
+
 // Kind is a request's field number.
 type Kind protowire.Number
 
@@ -66,16 +73,24 @@ func Start(socket string, hook Hook) *Ztunnel {
 	z := &Ztunnel{hook: hook, cancel: cancel, done: make(chan struct{}), workloads: map[string]Workload{}}
 	go func() {
 		defer close(z.done)
-		for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
-			if conn, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: socket}); err == nil {
-				stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-				z.serve(conn)
-				stop()
-				_ = conn.Close()
-			}
+		for ctx.Err() == nil {
+			z.connect(ctx, socket)
+			time.Sleep(10 * time.Millisecond)
 		}
 	}()
 	return z
+}
+
+// connect serves one connection to its end, if the agent listens.
+func (z *Ztunnel) connect(ctx context.Context, socket string) {
+	conn, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: socket})
+	if err != nil {
+		return
+	}
+	defer func() { _ = conn.Close() }()
+	forget := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	defer forget()
+	z.serve(conn)
 }
 
 // Stop ends the stand-in, and returns the first request that the real one would not have survived.
@@ -115,51 +130,75 @@ func fields(data []byte) map[Kind][]byte {
 		if tag < 0 || size < 0 {
 			return nil
 		}
-		all[Kind(number)], data = value, data[tag+size:]
+		all[Kind(number)] = value
+		data = data[tag+size:]
 	}
 	return all
 }
 
+// receive returns the next request and the fields of its workload_info, or false at the connection's end.
+func receive(conn *net.UnixConn) (req Request, info map[Kind][]byte, ok bool) {
+	packet := make([]byte, maxRequest)
+	control := make([]byte, unix.CmsgSpace(4))
+	size, controlSize, _, _, err := conn.ReadMsgUnix(packet, control)
+	if err != nil || size == 0 {
+		return req, nil, false
+	}
+	messages, _ := unix.ParseSocketControlMessage(control[:controlSize])
+	if len(messages) > 0 {
+		fds, _ := unix.ParseUnixRights(&messages[0])
+		req.NS, _ = netns.FromFD(fds[0], "pod")
+	}
+	var body map[Kind][]byte
+	for kind, payload := range fields(packet[:size]) {
+		req.Kind, body = kind, fields(payload)
+	}
+	if req.Kind == Del {
+		req.UID = string(body[2])
+		return req, nil, true
+	}
+	req.UID = string(body[1])
+	return req, fields(body[2]), true
+}
+
+// acknowledgement returns the answer to a request, which is a refusal unless err is nil.
+func acknowledgement(err error) []byte {
+	const firstField = 0x0a
+	var ack []byte
+	if err != nil {
+		ack = protowire.AppendString([]byte{firstField}, err.Error())
+	}
+	return protowire.AppendBytes([]byte{firstField}, ack)
+}
+
 func (z *Ztunnel) serve(conn *net.UnixConn) {
+	if _, err := conn.Write([]byte(hello)); err != nil {
+		return
+	}
 	// named holds the pods of the snapshot, and is nil after it.
 	named := map[string]bool{}
-	packet, control := make([]byte, 1024), make([]byte, unix.CmsgSpace(4))
-	for reply := []byte{0x08, 0x01}; ; {
-		if _, err := conn.Write(reply); err != nil {
+	for {
+		req, info, ok := receive(conn)
+		if !ok {
 			return
 		}
-		size, controlSize, _, _, err := conn.ReadMsgUnix(packet, control)
-		if err != nil || size == 0 {
-			return
-		}
-		var req Request
-		if messages, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(messages) > 0 {
-			fds, _ := unix.ParseUnixRights(&messages[0])
-			req.NS, _ = netns.FromFD(fds[0], "pod")
-		}
-		var body map[Kind][]byte
-		for kind, payload := range fields(packet[:size]) {
-			req.Kind, body = kind, fields(payload)
-		}
-		if req.UID = string(body[1]); req.Kind == Del {
-			req.UID = string(body[2])
-		}
+		var refusal error
 		if z.hook != nil {
-			err = z.hook(req)
+			refusal = z.hook(req)
 		}
-		if err == nil {
-			z.apply(req, fields(body[2]), named)
+		if refusal == nil {
+			z.apply(req, info, named)
 		}
-		if req.NS.Close(); req.Kind == SnapshotSent {
+		req.NS.Close()
+		if req.Kind == SnapshotSent {
 			named = nil
 		}
-		var ack []byte
-		if errors.Is(err, Hangup) {
+		if errors.Is(refusal, Hangup) {
 			return
-		} else if err != nil {
-			ack = protowire.AppendString([]byte{0x0a}, err.Error())
 		}
-		reply = protowire.AppendBytes([]byte{0x0a}, ack)
+		if _, err := conn.Write(acknowledgement(refusal)); err != nil {
+			return
+		}
 	}
 }
 
