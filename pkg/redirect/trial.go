@@ -36,15 +36,18 @@ func (linux) Try(ctx context.Context, b Backend, c Capture) error {
 	})
 }
 
-// TryAll uses a namespace for each trial, since adding is quick and replacing is not.
-func (l linux) TryAll(ctx context.Context, b Backend) error {
+func (linux) TryAll(ctx context.Context, b Backend) error { return TryAll(ctx, b) }
+
+// TryAll returns nil if the kernel takes every kind of rule that we write, in both families: a
+// sidecar's, an ambient pod's and the node's. It writes them in scratch namespaces.
+func TryAll(ctx context.Context, b Backend) error {
 	twoPorts := []PortRange{{First: 1, Last: 2}, {First: 4, Last: 4}}
 	oneRange := []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/32")}
 	sidecar := &Sidecar{
 		TProxy: true, DNS: true, DualStack: true, DropInvalid: true, AllInbound: true,
 		ExcludeOutboundPorts: twoPorts, OutboundRanges: oneRange,
 	}
-	if err := l.Try(ctx, b, Capture{Sidecar: sidecar}); err != nil {
+	if err := b.Try(ctx, Capture{Sidecar: sidecar}); err != nil {
 		return fmt.Errorf("a sidecar's rules: %w", err)
 	}
 	return inScratch(b, func(pod *Pod) error {

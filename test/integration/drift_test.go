@@ -23,7 +23,7 @@ func TestDriftHeals(t *testing.T) {
 		flush(t, sidecar.NS)
 		flush(t, n.NS)
 		Run(t, n.NS, "", "ipset", "flush")
-		ip(t, unrouted.NS, "rule del pref 32764", "route flush table 100")
+		ip(t, unrouted.NS, "rule del pref 90", "route flush table 1337")
 		if flavour := backend["FORCE_IPTABLES_BINARY"]; flavour == "" {
 			Run(t, edited.NS, "", "nft", "insert rule inet istio-cni nat-output accept")
 		} else {

@@ -72,16 +72,10 @@ func (a *Ambient) outbound(out Chain) {
 }
 
 func (a *Ambient) replies(set *Set, f Family) {
-	const arrival = ReplyMark | ArrivalBit
 	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
 	in.Add(whyReplies, Action{Verb: SetConnMark, Value: ReplyMark, Mask: AmbientMask}, byZtunnel())
 	out.Add(whyReplies, Action{Verb: RestoreMark}, ConnMarked(ReplyMark, AmbientMask))
-	if set.Format < Format2 {
-		return
+	if set.Format >= Format2 {
+		a.guestReplies(set, f)
 	}
-	// A connection that has ReplyMark keeps it, since the rule above has replaced ztunnel's mark by now.
-	mark := Action{Verb: SetConnMark, Value: ambientGuestMark, Mask: AmbientMask}
-	out.Add(whyGuestReplies, mark, TCP, OverLo, byZtunnel())
-	toGuest := ConnMarked(ambientGuestMark, AmbientMask)
-	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: arrival}, TCP, Not(FromLo), toGuest)
 }

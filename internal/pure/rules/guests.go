@@ -8,6 +8,34 @@ package rules
 // instead. If it keeps the first, it went to a guest, and its replies are routed to the proxy.
 const whyGuestReplies = "a guest's replies go back to the proxy"
 
+func (a *Ambient) guestReplies(set *Set, f Family) {
+	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
+	// A connection that has ReplyMark keeps it, since that has replaced ztunnel's mark on the packet by now.
+	mark := Action{Verb: SetConnMark, Value: ambientGuestMark, Mask: AmbientMask}
+	out.Add(whyGuestReplies, mark, TCP, OverLo, byZtunnel())
+	toGuest := ConnMarked(ambientGuestMark, AmbientMask)
+	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: ReplyMark | ArrivalBit}, TCP, Not(FromLo), toGuest)
+}
+
+// guestReplies goes ahead of the other rules of TPROXY.
+func (s *Sidecar) guestReplies(set *Set, f Family) {
+	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
+	asClient, toGuest := Marked(TProxyMark, AllBits), ConnMarked(tproxyGuestMark, AllBits)
+	mark := Action{Verb: SetConnMark, Value: tproxyGuestMark, Mask: AllBits}
+	out.Add(whyGuestReplies, mark, TCP, OverLo, asClient, Not(ConnMarked(TProxyMark, AllBits)))
+
+	// Envoy's own mark would route the packet back into the pod, wherever the pod's NAT sends it.
+	for _, byProxy := range s.owners() {
+		out.Add(whyGuestReplies, Action{Verb: SetMark, Value: tproxyGuestMark}, TCP, asClient, toGuest, byProxy)
+	}
+	disguised := Marked(tproxyGuestMark, AllBits)
+	out.Pass(whyGuestReplies, TCP, OverLo, disguised, toGuest)
+	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: TProxyMark}, TCP, FromLo, disguised, toGuest)
+
+	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: TProxyMark | ArrivalBit}, TCP, Not(FromLo), toGuest)
+	in.Pass(whyGuestReplies, TCP, Not(FromLo), toGuest)
+}
+
 // UpstreamZone is the conntrack zone of the proxy's DNS queries, and of all answers from outside.
 const UpstreamZone = 1
 

@@ -135,17 +135,11 @@ func (s *Sidecar) transparent(set *Set, f Family) {
 	arrival := uint32(TProxyMark)
 	if set.Format >= Format2 {
 		arrival |= ArrivalBit
+		s.guestReplies(set, f)
 	}
 
 	in.Add(why, Action{Verb: SetConnMark, Value: TProxyMark, Mask: AllBits}, TCP, asClient)
 	in.Pass(whyProxy, TCP, asClient)
-	if set.Format >= Format2 {
-		toGuest := ConnMarked(tproxyGuestMark, AllBits)
-		in.Add(whyGuestReplies, Action{Verb: SetMark, Value: arrival}, TCP, Not(FromLo), toGuest)
-		in.Pass(whyGuestReplies, TCP, Not(FromLo), toGuest)
-		mark := Action{Verb: SetConnMark, Value: tproxyGuestMark, Mask: AllBits}
-		out.Add(whyGuestReplies, mark, TCP, OverLo, asClient, Not(ConnMarked(TProxyMark, AllBits)))
-	}
 	in.Pass(whyProxy, TCP, FromLo, fromPassthrough())
 	in.Pass(whyOwnPod, TCP, FromLo, Not(Marked(selfCallMark, AllBits)))
 	captured := s.inboundPorts(in)

@@ -1,0 +1,126 @@
+package integration
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/redirect"
+	. "istio-cni/test/internal/fixture"
+)
+
+// A guest is a container or a virtual machine behind a bridge in a pod.
+type guest struct {
+	ns    *netns.NS
+	addrs map[int]netip.Addr
+}
+
+// addGuest masquerades what the guest sends, as Docker and KubeVirt do. Each needs a number of its own.
+func (s *subject) addGuest(bridge string, number int) guest {
+	t, g := s.t, guest{NewNS(s.t), map[int]netip.Addr{}}
+	for _, ns := range []*netns.NS{s.NS, g.ns} {
+		Sysctl(t, ns, "ipv6/conf/default/accept_dad", "0")
+	}
+	Sysctl(t, s.NS, "ipv4/ip_forward", "1")
+	Sysctl(t, s.NS, "ipv6/conf/all/forwarding", "1")
+	ip(t, s.NS, "link add name "+bridge+" up type bridge mcast_snooping 0",
+		fmt.Sprintf("link add tap%d up master %s type veth peer name eth0 netns %s", number, bridge, PathOf(t, g.ns)))
+	ip(t, g.ns, "link set eth0 up")
+	for family, network := range map[int]string{4: "172.17.%d.0/24", 6: "fd00:17:%d::/64"} {
+		prefix := netip.MustParsePrefix(fmt.Sprintf(network, number))
+		gateway := prefix.Addr().Next()
+		g.addrs[family] = gateway.Next()
+		ip(t, s.NS, fmt.Sprintf("addr add %s/%d dev %s", gateway, prefix.Bits(), bridge))
+		ip(t, g.ns, fmt.Sprintf("addr add %s/%d dev eth0", g.addrs[family], prefix.Bits()),
+			"route add default via "+gateway.String())
+	}
+	s.nft("table inet guests { chain post { type nat hook postrouting priority srcnat; " +
+		"iifname " + bridge + " oifname eth0 masquerade; }; }")
+	s.eachFamily(func(probe *Probe, _ int) {
+		Eventually(t, soon, func() error { return contains(g.where(probe, "app udp service:80"), "direct") })
+	})
+	return g
+}
+
+func (g guest) where(probe *Probe, text string) string {
+	flow := probe.Flow(text)
+	flow.From = g.ns
+	return probe.Send(flow)
+}
+
+func (s *subject) expectFromGuest(g guest, want verdicts) {
+	s.t.Helper()
+	s.eachFamily(func(probe *Probe, family int) {
+		s.t.Helper()
+		for flow, verdict := range want {
+			s.expectVerdict(family, fmt.Sprint("from ", g.addrs[family], ", ", flow), g.where(probe, flow), verdict)
+		}
+	})
+}
+
+func (s *subject) reroute(names ...string) {
+	list := interfaceList(s.t, names...)
+	s.edit(func(a *redirect.Ambient) { a.VirtualInterfaces = list },
+		func(s *redirect.Sidecar) { s.VirtualInterfaces = list })
+}
+
+func TestNestedContainersAreCapturedAndGetDNSAnswers(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		docker, compose := s.addGuest("docker0", 1), s.addGuest("br-5f2a", 2)
+		s.reroute("docker0", "br+")
+		s.apply(redirect.Missing)
+		for _, g := range []guest{docker, compose} {
+			s.expectFromGuest(g, verdicts{
+				"app tcp service:80": "15001", "app udp service:53": "direct", "app udp pod:53": "direct",
+			})
+		}
+		s.expectCaptured()
+
+		s.remove()
+		s.expectFromGuest(docker, verdicts{"app tcp service:80": "direct", "app udp service:53": "direct"})
+	})
+}
+
+func TestAWildcardCoversNoOtherInterface(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.edit(func(a *redirect.Ambient) { a.BypassInbound = true }, func(s *redirect.Sidecar) { s.AllInbound = false })
+		s.reroute("docker0", "br+")
+		s.apply(redirect.Missing)
+		for i, bridge := range []string{"virbr0", "docker01", "b0"} {
+			s.expectFromGuest(s.addGuest(bridge, i), verdicts{"app tcp service:80": "direct"})
+		}
+	}, "ambient", "sidecar")
+}
+
+// KubeVirt's masquerade binding translates the pod's address to the guest's.
+func TestAVirtualMachineAnswersTheProxy(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		vm := s.addGuest("k6t-eth0", 1)
+		s.nft(fmt.Sprintf(`table inet kubevirt {
+			chain to-guest { tcp dport 8000 dnat ip to %s; tcp dport 8000 dnat ip6 to %s; }
+			chain pre { type nat hook prerouting priority dstnat; iifname eth0 jump to-guest; }
+			chain out { type nat hook output priority -100; fib daddr type local jump to-guest; }
+		}`, vm.addrs[4], vm.addrs[6]))
+		expect := func(flow, want string) {
+			t.Helper()
+			s.eachFamily(func(probe *Probe, family int) {
+				t.Helper()
+				probe.Listen(vm.ns, netip.AddrPortFrom(vm.addrs[family], 8000), "guest")
+				s.expectVerdict(family, flow, probe.Where(flow), want)
+			})
+		}
+		s.apply(redirect.Missing)
+		expect("as-client tcp pod:8000", "guest")
+
+		s.reroute("k6t-eth0")
+		s.apply(redirect.Changed)
+		Sysctl(t, s.NS, "ipv4/conf/all/src_valid_mark", "1")
+		expect("as-client tcp pod:8000", "guest")
+		s.expectFromGuest(vm, verdicts{"app tcp service:80": "15001"})
+		s.expectCaptured()
+
+		s.remove()
+		expect("remote tcp pod:8000", "guest")
+	}, "ambient", "tproxy")
+}

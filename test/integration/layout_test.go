@@ -1,0 +1,90 @@
+package integration
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"istio-cni/pkg/redirect"
+	. "istio-cni/test/internal/fixture"
+)
+
+// releaseAsIstio removes what Istio's agent knows of in an ambient pod.
+func (s *subject) releaseAsIstio() {
+	for _, table := range []string{"raw", "mangle", "nat"} {
+		for builtin, chain := range map[string]string{"PREROUTING": "ISTIO_PRERT", "OUTPUT": "ISTIO_OUTPUT"} {
+			s.iptables("-t " + table + " -D " + builtin + " -j " + chain)
+			s.iptables("-t " + table + " -F " + chain)
+			s.iptables("-t " + table + " -X " + chain)
+		}
+	}
+	s.ip("rule del pref 32764", "route flush table 100")
+}
+
+// waysBack holds each way from one of our back ends to a flavour of iptables.
+func waysBack() map[string][2]string {
+	ways := pairs()
+	for name, way := range ways {
+		if way[1] == "nftables" {
+			delete(ways, name)
+		}
+	}
+	return ways
+}
+
+func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
+	subtests(t, waysBack(), func(t *testing.T, n *Node, way [2]string) {
+		s, host := probedSubject(t, n, kernelBackends[way[0]])
+		s.kernel.Protect = true
+		s.apply(redirect.InPlace)
+		applyHost(t, host, redirect.Missing)
+
+		traffic := watchTraffic(t, s.Pod, Ambient)
+		s.kernel.Backend = kernelBackends[way[1]]
+		Must(t, errors.Join(s.kernel.HandBack(t.Context(), s.capture), host.HandBack(t.Context(), s.kernel.Backend)))
+		s.kernel.Close()
+		host.Close()
+		traffic.end()
+		s.expectCaptured()
+		s.expectProbed(true)
+		s.expectCaptures(true)
+		node := netState(t, n.NS)
+		Must(t, contains(node, "ISTIO_POSTRT", "add istio-inpod-probes-v4 "+s.IPs[0].String()))
+		Must(t, Expect(!strings.Contains(node, "istio-cni"), "the node still has our table:\n%s", node))
+
+		s.releaseAsIstio()
+		s.expectFree()
+		pod := netState(t, s.NS)
+		Must(t, Expect(!strings.Contains(strings.ToLower(pod), "istio") && !strings.Contains(pod, "fwmark"),
+			"after Istio's release the pod has\n%s", pod))
+	})
+}
+
+func TestAPodThatWasHandedBackIsTakenAgainAsCaptured(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		ours, backend := netState(t, s.NS), s.kernel.Backend
+		if backend == redirect.Nftables {
+			s.kernel.Backend = redirect.IptablesNft
+		}
+		Must(t, s.kernel.HandBack(t.Context(), s.capture))
+		s.expectCaptured()
+
+		s.kernel.Close()
+		s.kernel.Backend = backend
+		drift, err := s.kernel.Apply(t.Context(), s.capture)
+		Must(t, errors.Join(err, Expect(drift.Captures(), "the drift is %q", drift)))
+		s.expectState(ours)
+	})
+}
+
+func TestHandingBackSparesATableThatThePodUses(t *testing.T) {
+	s := newSubject(t, newNode(t), redirect.Nftables, "ambient")
+	defer s.AddNet1()()
+	s.routeBySource(100)
+	s.apply(redirect.Missing)
+	s.kernel.Backend = redirect.IptablesNft
+	Must(t, s.kernel.HandBack(t.Context(), s.capture))
+	s.expectCaptured()
+	s.expectRoutedBySource()
+}

@@ -1,0 +1,200 @@
+package integration
+
+import (
+	"errors"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"istio-cni/internal/kernel/netfilter"
+	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect"
+	. "istio-cni/test/internal/fixture"
+)
+
+// Each connection has a source port of its own, so that conntrack remembers none of them.
+const (
+	firstSourcePort = 20000
+	flowsPerSet     = 40
+)
+
+// A modelDice makes rules of every form, also those that no Capture asks for yet.
+type modelDice struct {
+	dice
+	t *testing.T
+	// sourcePort is the first of those that the connections will have.
+	sourcePort uint16
+}
+
+// length favours 1 and 2, and passes the number of ports that one match of iptables takes.
+func (d modelDice) length() int { return []int{0, 1, 1, 1, 2, 2, 3, 12, 20}[d.IntN(9)] }
+
+// ports returns ranges that start or end close to one of the given ports.
+func (d modelDice) ports(near ...uint16) (list []rules.PortRange) {
+	for range d.length() {
+		first := near[d.IntN(len(near))] + uint16(d.IntN(3)) - 1
+		switch d.IntN(12) {
+		case 0:
+			list = append(list, rules.PortRange{First: 0, Last: first})
+		case 1:
+			list = append(list, rules.PortRange{First: first, Last: 65535})
+		default:
+			list = append(list, rules.PortRange{First: first, Last: first + uint16(d.IntN(2))})
+		}
+	}
+	return list
+}
+
+func (d modelDice) sourcePorts() []rules.PortRange {
+	var near []uint16
+	for i := range uint16(flowsPerSet) {
+		near = append(near, d.sourcePort+i)
+	}
+	return d.ports(near...)
+}
+
+func (d modelDice) ranges() (list []netip.Prefix) {
+	for range d.length() + d.IntN(2) {
+		list = append(list, netip.MustParsePrefix(d.one(someRanges[:len(someRanges)-d.IntN(2)]...)))
+	}
+	return list
+}
+
+func (d modelDice) interfaces() []rules.Interface {
+	var names []string
+	for range min(d.length(), 3) {
+		names = append(names, d.one("eth0", "eth", "eth00", "net1", "lo", "e+", "net1+", "br+"))
+	}
+	return interfaceList(d.t, names...)
+}
+
+func (d modelDice) mark() (value, mask uint32) {
+	mask = []uint32{rules.AllBits, 0xf00, 0xff}[d.IntN(3)]
+	return []uint32{0, 0x539, 0x511}[d.IntN(3)] & mask, mask
+}
+
+func (d modelDice) either(c rules.Negatable) rules.Condition {
+	if d.IntN(2) == 0 {
+		return rules.Not(c)
+	}
+	return c
+}
+
+// conditions returns a protocol, and up to three tests of other fields that a hook can see.
+func (d modelDice) conditions(hook rules.Hook, protocol rules.Cond) []rules.Condition {
+	link := []rules.Condition{rules.ArrivesOn(d.interfaces()), d.either(rules.FromLo)}
+	if hook == rules.Output {
+		link = []rules.Condition{rules.LeavesBy(d.interfaces()), d.either(rules.OverLo)}
+	}
+	all := []rules.Condition{
+		link[d.IntN(2)],
+		d.either(rules.FromRanges(d.ranges())), d.either(rules.ToRanges(d.ranges())),
+		d.either(rules.FromPorts(d.sourcePorts())), d.either(rules.ToPorts(d.ports(AppPorts...))),
+		d.either(rules.Marked(d.mark())), d.either(rules.ConnMarked(d.mark())),
+	}
+	if hook == rules.Output {
+		all = append(all, d.either(rules.ByUID(1337)), d.either(rules.ByGID(1337)))
+	}
+	if d.IntN(4) == 0 {
+		all = append(all, []rules.Cond{rules.Established, rules.Invalid}[d.IntN(2)])
+	}
+	d.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
+	return append([]rules.Condition{protocol}, all[:1+d.IntN(3)]...)
+}
+
+func (d modelDice) marking() rules.Action {
+	value, mask := d.mark()
+	return []rules.Action{
+		{Verb: rules.SetMark, Value: value}, {Verb: rules.SetConnMark, Value: value, Mask: mask},
+		{Verb: rules.RestoreMark}, {Verb: rules.Pass},
+	}[d.IntN(4)]
+}
+
+// set leaves TProxy and Drop to the test of real captures, since at random they would take replies too.
+func (d modelDice) set() *rules.Set {
+	const why = "chance"
+	set := &rules.Set{Format: rules.Current}
+	for _, f := range rules.DualStack.Families() {
+		for _, slot := range []rules.Slot{rules.MangleIn, rules.MangleOut} {
+			for range 3 {
+				set.Chain(slot, f).Add(why, d.marking(), d.conditions(slot.Hook, rules.TCP)...)
+			}
+		}
+		for _, slot := range []rules.Slot{rules.NATIn, rules.NATOut} {
+			chain := set.Chain(slot, f)
+			for _, port := range []uint16{15001, 15053} {
+				chain.Redirect(why, port, d.conditions(slot.Hook, rules.TCP)...)
+				chain.Pass(why, d.conditions(slot.Hook, rules.TCP)...)
+			}
+			chain.Redirect(why, 15006, rules.TCP)
+		}
+		set.Chain(rules.NATOut, f).Redirect(why, 15053, d.conditions(rules.Output, rules.UDP)...)
+	}
+	return set
+}
+
+// sourceFor returns an address from which the flow gets an answer.
+func (s *subject) sourceFor(text string, family int) netip.Addr {
+	source := "pod"
+	switch words := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == ':' }); {
+	case words[0] == "kubelet":
+		source = "node"
+	case words[2] == "net1":
+		source = "net1-peer"
+	case words[0] == "remote":
+		source = "external"
+	case words[2] == "net1-peer":
+		source = "net1"
+	case words[2] == "localhost":
+		source = "localhost"
+	}
+	return s.Address(source, family)
+}
+
+// converge uses a Keeper that knows nothing yet, so that it has to read the rules.
+func (s *subject) converge(set *rules.Set, mode netfilter.Mode) (drift rules.Drift, err error) {
+	var keeper netfilter.Keeper
+	keeper.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
+	defer keeper.Close()
+	goal := netfilter.Goal{Stack: rules.DualStack, Build: func(rules.Stack, rules.Format) *rules.Set { return set }}
+	err = s.NS.Do(func() error {
+		outcome, err := keeper.Converge(s.t.Context(), goal, mode)
+		drift = outcome.Drift
+		return err
+	})
+	return drift, err
+}
+
+func TestEveryFormOfRuleDoesWhatItsTraceSays(t *testing.T) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+		s := newSubject(t, n, backend, "sidecar")
+		defer s.AddNet1()()
+		d := modelDice{newDice(backend), t, firstSourcePort}
+		for range 40 {
+			set := d.set()
+			_, applyErr := s.converge(set, netfilter.Apply)
+			drift, err := s.converge(set, netfilter.Check)
+			Must(t, errors.Join(applyErr, err,
+				Expect(drift == rules.InPlace, "seed %d: these read back as %q:\n%s", *seed, drift, set.NftTable())))
+
+			s.eachFamily(func(probe *Probe, family int) {
+				for i := range uint16(flowsPerSet) {
+					text, link := d.flow()
+					flow := probe.Flow(text)
+					flow.Source, flow.SourcePort = s.sourceFor(text, family), d.sourcePort+i
+					flow.Owner.Mark = []int{0, 0x539}[d.IntN(2)]
+					packet := rules.Packet{Connection: s.connectionOf(flow, link), FromPort: flow.SourcePort}
+					if packet.Inbound {
+						// A mark stays behind in the sender's namespace.
+						packet.Mark = 0
+					}
+					rule, _ := set.Decider(s.IPs, packet)
+					got := probe.Send(flow)
+					Must(t, Expect(landsOn(got, rule.Action.Port), "seed %d: %+v lands on %s, want port %d, by\n%s",
+						*seed, packet, got, rule.Action.Port, set.NftTable()))
+				}
+			})
+			d.sourcePort += flowsPerSet
+		}
+	})
+}

@@ -1,0 +1,87 @@
+package integration
+
+import (
+	"testing"
+
+	"istio-cni/pkg/redirect"
+	. "istio-cni/test/internal/fixture"
+)
+
+func (s *subject) captureDNS(on bool) {
+	s.edit(func(a *redirect.Ambient) { a.DNS = on }, func(s *redirect.Sidecar) { s.DNS = on })
+}
+
+// trackConnections turns conntrack on in the pod, as any firewall or NAT rule of its own does.
+func (s *subject) trackConnections() {
+	s.nft("table inet own { chain out { type nat hook output priority -100; udp dport 9 redirect; }; }")
+}
+
+func TestADNSSocketInUseFollowsTheRules(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.trackConnections()
+		s.eachFamily(func(probe *Probe, family int) {
+			client := probe.Dial(probe.Flow("app udp service:53"))
+			s.expectVerdict(family, "before joining", client.Query(), "direct")
+			s.apply(redirect.Missing)
+			s.expectVerdict(family, "after joining", client.Query(), "15053")
+			s.captureDNS(false)
+			s.apply(redirect.Changed)
+			s.expectVerdict(family, "with DNS capture off", client.Query(), "direct")
+			s.captureDNS(true)
+			s.apply(redirect.Changed)
+			s.expectVerdict(family, "with DNS capture on again", client.Query(), "15053")
+			s.remove()
+			s.expectVerdict(family, "after leaving", client.Query(), "direct")
+		})
+	})
+}
+
+func TestOtherConntrackEntriesSurviveAChangeOfRules(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.captureDNS(false)
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			// Only their entries remember these translations, once the rules that made them have gone.
+			s.nft("table inet own { chain out { type nat hook output priority -100; udp dport 5353 redirect to 53; }; }")
+			flow := probe.Flow("app udp service:5353")
+			translated := probe.Dial(flow)
+			s.expectVerdict(family, "the pod's own translation", translated.Query(), "direct")
+			s.nft("flush table inet own")
+			connection := probe.Dial(probe.Flow("app tcp service:80"))
+
+			excluded := []redirect.PortRange{{First: 80, Last: uint16(80 + family)}}
+			s.edit(func(a *redirect.Ambient) { a.ExcludeOutboundPorts = excluded },
+				func(s *redirect.Sidecar) { s.ExcludeOutboundPorts = excluded })
+			s.apply(redirect.Changed)
+			s.expectVerdict(family, "the pod's own translation, afterwards", translated.Query(), "direct")
+			s.expectVerdict(family, "a captured connection", connection.Fate(), "carries on")
+			s.expectVerdict(family, "a new connection", probe.Where("app tcp service:80"), "direct")
+
+			s.edit(func(a *redirect.Ambient) { a.ExcludeOutboundPorts = nil },
+				func(s *redirect.Sidecar) { s.ExcludeOutboundPorts = nil })
+			s.apply(redirect.Changed)
+		})
+	}, "ambient", "sidecar")
+}
+
+// Conntrack takes the next packet of a connection that it has never seen for the first.
+func TestAConnectionFromBeforeCaptureIsResetUnlessItWasTracked(t *testing.T) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+		for tracked, want := range map[bool]string{false: "reset", true: "carries on"} {
+			s := newSubject(t, n, backend, "ambient")
+			if tracked {
+				s.trackConnections()
+			}
+			var outbound, inbound []*Client
+			s.eachFamily(func(probe *Probe, _ int) {
+				outbound = append(outbound, probe.Dial(probe.Flow("app tcp service:80")))
+				inbound = append(inbound, probe.Dial(probe.Flow("remote tcp pod:80")))
+			})
+			s.apply(redirect.Missing)
+			for i, family := range dualStack {
+				s.expectVerdict(family, "an outbound connection", outbound[i].Fate(), want)
+				s.expectVerdict(family, "an inbound connection", inbound[i].Fate(), want)
+			}
+		}
+	})
+}
