@@ -38,7 +38,7 @@ func decode(data []byte) ([]object, error) {
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data))
 	decoder := yaml.NewYAMLOrJSONDecoder(strings.NewReader(text), 4096)
 	for {
-		doc, err := decodeNext(decoder)
+		doc, err := decodeNext(decoder, text)
 		if errors.Is(err, io.EOF) {
 			return docs, nil
 		}
@@ -51,10 +51,13 @@ func decode(data []byte) ([]object, error) {
 	}
 }
 
-func decodeNext(decoder *yaml.YAMLOrJSONDecoder) (object, error) {
+func decodeNext(decoder *yaml.YAMLOrJSONDecoder, text string) (object, error) {
 	var raw json.RawMessage
-	if err := decoder.Decode(&raw); err != nil || len(raw) == 0 {
-		return nil, err
+	if err := decoder.Decode(&raw); err != nil {
+		return nil, withLikelyCause(err, text)
+	}
+	if len(raw) == 0 {
+		return nil, nil
 	}
 	var doc object
 	if err := kubejson.Unmarshal(raw, &doc); err != nil {
@@ -69,6 +72,31 @@ func decodeNext(decoder *yaml.YAMLOrJSONDecoder) (object, error) {
 		return nil, fmt.Errorf("it has the kind %q, which Kubernetes would not know", kind)
 	}
 	return doc, nil
+}
+
+// withLikelyCause names what text often picks up from a web page or an editor. The parser's own words
+// for these do not help, and the eye cannot see some of them.
+func withLikelyCause(err error, text string) error {
+	if errors.Is(err, io.EOF) {
+		return err
+	}
+	for i, line := range strings.Split(text, "\n") {
+		var cause string
+		switch content := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(line, "```"):
+			cause = "is a Markdown fence; remove it"
+		case strings.HasPrefix(content, "\t"):
+			cause = "is indented with a tab; use spaces"
+		case strings.HasPrefix(content, "\u00a0") || strings.Contains(content, ":\u00a0"):
+			cause = "has a no-break space; use a plain one"
+		case strings.HasPrefix(content, "//"):
+			cause = "is a // comment; remove it"
+		default:
+			continue
+		}
+		return fmt.Errorf("%w. Line %d of the input %s", err, i+1, cause)
+	}
+	return err
 }
 
 var kindPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9-]*$`)

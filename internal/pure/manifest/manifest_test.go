@@ -92,3 +92,16 @@ func TestAnnotateReachesEachTemplateOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestPastedTextIsRefusedWithItsCause(t *testing.T) {
+	for text, cause := range map[string]string{
+		"```yaml\nkind: Pod\n```\n":                      "Line 1 of the input is a Markdown fence",
+		"kind: Service\n---\nkind: Pod\nspec:\n\ta: b\n": "Line 5 of the input is indented with a tab",
+		"apiVersion: v1\nkind:\u00a0Pod\nspec: {}\n":     "Line 2 of the input has a no-break space",
+		"// the cart\n{\n  \"kind\": \"Pod\"\n}\n":       "Line 1 of the input is a // comment",
+	} {
+		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("%q gives %v", text, err)
+		}
+	}
+}
