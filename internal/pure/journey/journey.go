@@ -47,6 +47,8 @@ type Server struct {
 type Reached struct {
 	Backend
 	Pod message.Explanation
+	// Node may be nil.
+	Node *message.NodeStatus
 }
 
 // Follow traces a connection out of the client, and into each backend of its route.
@@ -69,7 +71,7 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 	kinds := map[string]int{}
 	for _, backend := range slices.SortedFunc(slices.Values(backends), byName) {
 		arriving := rules.Connection{Inbound: true, UDP: conn.UDP, To: backend.To}
-		server := Server{End: trace(backend.Pod, arriving), Port: backend.To.Port()}
+		server := Server{End: trace(backend.Pod, arriving).On(backend.Node), Port: backend.To.Port()}
 		// istiod has peers tunnel to a pod once its agent has marked it as served.
 		server.HBONE = viaProxy && server.Mode == mesh.Ambient
 		at, seen := kinds[server.kind()]
@@ -92,7 +94,7 @@ func (s Server) kind() string {
 		lands = s.Connection.Port
 	}
 	return fmt.Sprintf("%d %d %q", s.Port, lands,
-		[][]string{{string(s.Mode), string(s.State), s.Problem, s.DecidedBy}, s.Caveats})
+		[][]string{{string(s.Mode), string(s.State), s.Problem, s.DecidedBy}, s.Caveats, s.NodeCaveats})
 }
 
 func (j *Journey) notSeen(route Route) []string {

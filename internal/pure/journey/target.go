@@ -111,7 +111,7 @@ func parseAll(texts []string) (addrs []netip.Addr) {
 // ServiceQuery asks for the route through one Service.
 type ServiceQuery struct {
 	Service *cluster.Service
-	Slices  []cluster.EndpointSlice
+	Slices  []*cluster.EndpointSlice
 	Target  Target
 	// Protocol is TCP or UDP.
 	Protocol string
@@ -153,6 +153,14 @@ func (q ServiceQuery) Route() (Route, error) {
 }
 
 const noEndpoint = "the Service has no ready endpoint"
+
+// SetBackends narrows the route to those of its backends that still exist.
+func (r *Route) SetBackends(present []Backend) {
+	if len(present) == 0 && len(r.Backends) > 0 && r.Service != nil {
+		r.Notes = append(r.Notes, noEndpoint)
+	}
+	r.Backends = present
+}
 
 // keep takes as backends the endpoints in the connection's family that are pods, each once.
 func (r *Route) keep(endpoints []Backend) {

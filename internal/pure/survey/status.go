@@ -35,6 +35,14 @@ func (a Answer) Status() (*message.NodeStatus, error) {
 	return a.Reply.Node, nil
 }
 
+// Files returns the node's files for a bundle, if the answer has any.
+func (a Answer) Files() (map[string]string, error) {
+	if a.Err == nil && len(a.Reply.Files) == 0 {
+		return nil, errNoContent
+	}
+	return a.Reply.Files, a.Err
+}
+
 func otherNode(name string) error {
 	return fmt.Errorf("its agent answers for another node, %.100q", name)
 }

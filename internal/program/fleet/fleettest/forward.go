@@ -1,0 +1,69 @@
+// Package fleettest stands in for what the kubectl plugin talks to: the kubelet's end of a
+// port-forward, and a whole cluster with its agents. Only tests import it.
+package fleettest
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/portforward"
+	"k8s.io/streaming/pkg/httpstream"
+	"k8s.io/streaming/pkg/httpstream/spdy"
+)
+
+// Forward serves one port-forward over SPDY, for one connection, and returns when the client leaves.
+// Like a runtime, it reports a failure of dial on the error stream.
+func Forward(w http.ResponseWriter, r *http.Request, dial func(port string) (net.Conn, error)) {
+	if _, err := httpstream.Handshake(r, w, []string{portforward.PortForwardProtocolV1Name}); err != nil {
+		return
+	}
+	type opened struct {
+		stream  httpstream.Stream
+		replied <-chan struct{}
+	}
+	arrivals := make(chan opened, 2)
+	conn := spdy.NewResponseUpgrader().UpgradeResponse(w, r, func(stream httpstream.Stream, replied <-chan struct{}) error {
+		arrivals <- opened{stream, replied}
+		return nil
+	})
+	if conn == nil {
+		return
+	}
+	defer func() { _ = conn.Close() }()
+
+	streams := map[string]httpstream.Stream{}
+	for range cap(arrivals) {
+		select {
+		case arrival := <-arrivals:
+			<-arrival.replied
+			streams[arrival.stream.Headers().Get(corev1.StreamType)] = arrival.stream
+		case <-conn.CloseChan():
+			return
+		}
+	}
+	data, complaints := streams[corev1.StreamTypeData], streams[corev1.StreamTypeError]
+	if err := splice(data, dial); err != nil {
+		_, _ = fmt.Fprint(complaints, "error forwarding port: ", err)
+	}
+	_ = data.Close()
+	_ = complaints.Close()
+	<-conn.CloseChan()
+}
+
+func splice(data httpstream.Stream, dial func(port string) (net.Conn, error)) error {
+	target, err := dial(data.Headers().Get(corev1.PortHeader))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = target.Close() }()
+	go func() {
+		// This ends when the client leaves.
+		_, _ = io.Copy(target, data)
+		_ = target.Close()
+	}()
+	_, _ = io.Copy(data, target)
+	return nil
+}
