@@ -2,6 +2,7 @@ package install
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -66,6 +67,11 @@ func (n *network) parse() error {
 		if bytes.HasPrefix(n.data, []byte(mark)) {
 			return errors.New("it starts with a byte-order mark, which runtimes refuse; save it as plain UTF-8")
 		}
+	}
+	var syntax *json.SyntaxError
+	if errors.As(json.Unmarshal(n.data, new(json.RawMessage)), &syntax) {
+		line := 1 + bytes.Count(n.data[:max(syntax.Offset-1, 0)], []byte("\n"))
+		return fmt.Errorf("line %d is not valid JSON: %w", line, syntax)
 	}
 	text := n.data
 	if n.isSingle() {

@@ -241,6 +241,8 @@ func TestUnusableConfigIsNamedAndLeftAlone(t *testing.T) {
 	for cause, text := range map[string]string{
 		"byte-order mark":  "\xef\xbb\xbf" + list,
 		"unexpected end":   list[:20],
+		"line 2 is not":    strings.Replace(list, `"bridge"}`, `"bridge",}`, 1),
+		"line 1 is not":    "",
 		"at most":          list + strings.Repeat(" ", 1<<20),
 		"lists no plugins": `{"cniVersion":"1.0.0","name":"pods"}`,
 		"besides":          `{"cniVersion":"1.0.0","name":"pods","plugins":[` + testEntry + `]}`,
