@@ -9,13 +9,21 @@ import (
 )
 
 func TestAdviceKnowsTheChartsDirectories(t *testing.T) {
-	var chart map[string]struct{ CNIConfDir, CNIBinDir string }
-	data, _ := os.ReadFile("../../deploy/charts/istio-cni/files/platforms.yaml")
+	type directories struct{ CNIConfDir, CNIBinDir string }
+	var chart struct {
+		Node      directories
+		Platforms map[string]directories
+	}
+	data, err := os.ReadFile("../../deploy/charts/istio-cni/files/presets.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
 	if err := yaml.Unmarshal(data, &chart); err != nil {
 		t.Fatal(err)
 	}
 	for _, p := range platforms {
-		if c := chart[p.name]; cmp.Or(c.CNIConfDir, chart["any"].CNIConfDir) != p.confDir || c.CNIBinDir != p.binDir {
+		c := chart.Platforms[p.name]
+		if cmp.Or(c.CNIConfDir, chart.Node.CNIConfDir) != p.confDir || c.CNIBinDir != p.binDir {
 			t.Errorf("the agent has %v, and the chart %v", p, c)
 		}
 	}
