@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/program/cli"
 	"istio-cni/internal/pure/survey"
 )
 
@@ -21,7 +20,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asPluginVariable) == "" {
 		os.Exit(m.Run())
 	}
-	status := cli.Execute(Command())
+	status := Main()
 	text, _ := os.ReadFile("/proc/self/status")
 	_, peak, _ := strings.Cut(string(text), "VmHWM:")
 	fmt.Fprint(os.Stderr, peak)
@@ -53,6 +52,7 @@ func BenchmarkThousandAgents(b *testing.B) {
 	}
 
 	var peakKiB int
+	var cpu time.Duration
 	for b.Loop() {
 		var stderr strings.Builder
 		plugin := exec.CommandContext(b.Context(), os.Args[0], "status", "-o", "json", "--kubeconfig", w.Kubeconfig)
@@ -69,6 +69,8 @@ func BenchmarkThousandAgents(b *testing.B) {
 			b.Fatalf("%d of %d nodes answered", answered, len(status.Nodes))
 		}
 		peakKiB = max(peakKiB, kib)
+		cpu += plugin.ProcessState.UserTime() + plugin.ProcessState.SystemTime()
 	}
 	b.ReportMetric(float64(peakKiB)/1024, "peak-MiB")
+	b.ReportMetric(cpu.Seconds()/float64(b.N), "cpu-s/op")
 }

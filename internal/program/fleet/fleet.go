@@ -8,10 +8,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
+	"k8s.io/klog/v2"
 
 	"istio-cni/internal/program/cli"
 	"istio-cni/internal/pure/cluster"
@@ -21,8 +26,22 @@ import (
 
 const program = "kubectl istio-cni"
 
-// Command returns the plugin's root command.
-func Command() *cobra.Command {
+// Main runs the plugin, and returns its exit status.
+func Main() int {
+	// client-go would log what servers send it, unescaped. Its errors are returned to us as well.
+	klog.SetLogger(klog.Logger{})
+	// Each port-forward leaves a megabyte of garbage, and Go would let that double a large cluster's memory.
+	debug.SetGCPercent(50)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// A second signal ends the program, even while it waits for standard input.
+	context.AfterFunc(ctx, stop)
+	root := rootCommand()
+	root.SetContext(ctx)
+	return cli.Execute(root)
+}
+
+func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "kubectl-istio_cni",
 		Short: "Show whether each mesh pod in a cluster is captured",
@@ -79,6 +98,7 @@ type session struct {
 	// scope is the value of -n. The context's namespace does not narrow a survey, lest it hide a pod.
 	scope    survey.Scope
 	snapshot cluster.Snapshot
+	hasPods  bool
 }
 
 // connect reads how the agent is installed, where its pods are, and the namespaces.
@@ -103,7 +123,7 @@ func (g *globals) connect(cmd *cobra.Command) (*session, error) {
 	return s, nil
 }
 
-// survey is connect, and also reads the nodes and the pods that the flags choose.
+// survey is connect, and also reads the nodes that the flags choose.
 func (g *globals) survey(cmd *cobra.Command) (*session, error) {
 	s, err := g.connect(cmd)
 	if err != nil {
@@ -112,9 +132,5 @@ func (g *globals) survey(cmd *cobra.Command) (*session, error) {
 	if _, exists := s.snapshot.Namespaces[string(s.scope)]; s.scope != "" && !exists {
 		return nil, fmt.Errorf("the cluster has no namespace %q", s.scope)
 	}
-	if err := s.readNodes(); err != nil {
-		return nil, err
-	}
-	s.snapshot.Pods, err = s.podsOn(s.node)
-	return s, err
+	return s, s.readNodes()
 }

@@ -123,7 +123,7 @@ func saying(text string) http.Handler {
 
 func (w world) run(ctx context.Context, args ...string) (text string, status int) {
 	var out strings.Builder
-	root := Command()
+	root := rootCommand()
 	root.SetContext(ctx)
 	root.SetArgs(append(args, "--kubeconfig", w.Kubeconfig))
 	root.SetOut(&out)

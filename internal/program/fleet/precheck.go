@@ -34,6 +34,9 @@ func precheckCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if err := s.readPods(); err != nil {
+			return err
+		}
 		kubernetes, err := s.api.version(s.ctx)
 		if err != nil {
 			return err

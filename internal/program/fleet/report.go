@@ -34,16 +34,13 @@ func reportCommand(g *globals) *cobra.Command {
 }
 
 func (s *session) report(period survey.Period) (survey.Report, error) {
-	answers, err := s.askAll(questionsFor(s.snapshot.Nodes, message.Report))
-	if err != nil {
-		return survey.Report{}, err
-	}
-	var doubtful []string
-	for _, pod := range survey.NewReport(&s.snapshot, answers, s.scope, period).Pods {
-		if survey.IsUnlisted(pod.PodStatus) {
-			doubtful = append(doubtful, pod.Node)
+	answers, err := s.census(message.Report, func(answers []survey.Answer) (nodes []string) {
+		for _, pod := range survey.NewReport(&s.snapshot, answers, s.scope, period).Pods {
+			if survey.InDispute(pod.PodStatus) {
+				nodes = append(nodes, pod.Node)
+			}
 		}
-	}
-	err = s.dropDeparted(doubtful)
+		return nodes
+	})
 	return survey.NewReport(&s.snapshot, answers, s.scope, period), err
 }

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
-	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
 
@@ -122,25 +120,12 @@ func (s *session) podsOn(node string) ([]*cluster.Pod, error) {
 	return s.listPods(query{namespace: string(s.scope), fields: fieldIs("spec.nodeName", node)})
 }
 
-// dropDeparted takes out of the snapshot the pods that have left these nodes since it was read. In a busy
-// cluster there are always some, and their agents are right not to list them.
-func (s *session) dropDeparted(nodes []string) error {
-	nodes = slices.Compact(slices.Sorted(slices.Values(nodes)))
-	current := make([][]*cluster.Pod, len(nodes))
-	var group errgroup.Group
-	group.SetLimit(atOnce)
-	for i, node := range nodes {
-		group.Go(func() (err error) {
-			current[i], err = s.podsOn(node)
-			return err
-		})
+// readPods reads the pods that the flags choose, once.
+func (s *session) readPods() error {
+	if s.hasPods {
+		return nil
 	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	s.snapshot.Pods = slices.DeleteFunc(s.snapshot.Pods, func(pod *cluster.Pod) bool {
-		at, reread := slices.BinarySearch(nodes, pod.Spec.NodeName)
-		return reread && !slices.ContainsFunc(current[at], func(other *cluster.Pod) bool { return other.UID == pod.UID })
-	})
-	return nil
+	pods, err := s.podsOn(s.node)
+	s.snapshot.Pods, s.hasPods = pods, err == nil
+	return err
 }

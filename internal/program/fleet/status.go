@@ -47,21 +47,14 @@ func statusCommand(g *globals) *cobra.Command {
 }
 
 func (s *session) status() (survey.Status, error) {
-	answers, err := s.askAll(questionsFor(s.snapshot.Nodes, message.Status))
-	if err != nil {
-		return survey.Status{}, err
-	}
-	status := survey.NewStatus(&s.snapshot, answers, s.scope)
-	var doubtful []string
-	for _, pod := range status.Pods {
-		if survey.IsUnlisted(pod.PodStatus) {
-			doubtful = append(doubtful, pod.Node)
+	answers, err := s.census(message.Status, func(answers []survey.Answer) (nodes []string) {
+		for _, pod := range survey.NewStatus(&s.snapshot, answers, s.scope).Pods {
+			if survey.InDispute(pod.PodStatus) {
+				nodes = append(nodes, pod.Node)
+			}
 		}
-	}
-	if len(doubtful) == 0 {
-		return status, nil
-	}
-	err = s.dropDeparted(doubtful)
+		return nodes
+	})
 	return survey.NewStatus(&s.snapshot, answers, s.scope), err
 }
 

@@ -96,6 +96,14 @@ func TestAPodThatGoesMeanwhileIsNoAlarm(t *testing.T) {
 	}
 }
 
+func TestAPodThatComesMeanwhileIsNoAlarm(t *testing.T) {
+	for _, command := range []string{"status", "doctor", "report"} {
+		w, _, b := healthyWorld(t)
+		w.serve("b", agent{node: "b", before: func() { w.serve("b", b) }})
+		w.expect(command, 0, "!unknown")
+	}
+}
+
 func TestDoctorFoldsFindingsAndChecksIntent(t *testing.T) {
 	w := newWorld(t)
 	for i := range 7 {
@@ -137,6 +145,13 @@ func TestWhatStopsACommandIsNamed(t *testing.T) {
 	w.Forbid("configmaps")
 	w.expect("status", 0, "warning: could not read the ConfigMap istio-cni-config")
 	w.expect("precheck", 1, "STANDS AGAINST SWITCHING", "could not be read")
+}
+
+func TestSPDYServesWhereWebSocketsAreRefused(t *testing.T) {
+	w, _, _ := healthyWorld(t)
+	w.Forbid("websocket")
+	w.serve("b", nil)
+	w.expect("status", 1, "a healthy", "does not listen on port 15016")
 }
 
 func TestOneOfSeveralInstallsMustBeChosen(t *testing.T) {

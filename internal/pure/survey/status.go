@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"istio-cni/internal/pure/cluster"
 	"istio-cni/internal/pure/message"
@@ -109,6 +110,7 @@ func (s Scope) Has(namespace string) bool { return s == "" || string(s) == names
 // NewStatus has a line for each answer, and for each pod that an agent or the API puts on those nodes.
 func NewStatus(snapshot *cluster.Snapshot, answers []Answer, scope Scope) Status {
 	status := Status{Healthy: true, Nodes: []Node{}, Pods: []Pod{}}
+	status.Pods = slices.Grow(status.Pods, len(snapshot.Pods))
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
 		node, pods := statusOfNode(snapshot, answer, expected[answer.Node], scope)
@@ -206,13 +208,16 @@ func Reconcile(snapshot *cluster.Snapshot, pod *cluster.Pod, reported message.Po
 	if plan.Mode == mesh.None {
 		return reported
 	}
-	reported.Problem = "by the API it is in the mesh, but its agent leaves it out: " + reported.Reason
+	reported.Problem = leftOut + reported.Reason
 	reported.Mode, reported.State, reported.Reason = plan.Mode, message.Unknown, plan.Reason
 	return reported
 }
 
-// notListed is the problem of a mesh pod that is missing from its agent's answer.
-const notListed = "the API has it on this node, but the agent does not list it"
+// The problems of a mesh pod about which the API and the agent disagree.
+const (
+	notListed = "the API has it on this node, but the agent does not list it"
+	leftOut   = "by the API it is in the mesh, but its agent leaves it out: "
+)
 
 // Unlisted returns what the API alone says of a pod. silence is nil if its agent did answer.
 func Unlisted(snapshot *cluster.Snapshot, pod *cluster.Pod, silence error) message.PodStatus {
@@ -229,9 +234,11 @@ func Unlisted(snapshot *cluster.Snapshot, pod *cluster.Pod, silence error) messa
 	return status
 }
 
-// IsUnlisted reports whether a pod is unknown only because its agent's answer lacks it. The pod may
-// just have gone.
-func IsUnlisted(pod message.PodStatus) bool { return pod.Problem == notListed }
+// InDispute reports whether a pod is unknown only because the API and its agent disagree. It may have
+// come, gone or changed between their answers.
+func InDispute(pod message.PodStatus) bool {
+	return pod.Problem == notListed || strings.HasPrefix(pod.Problem, leftOut)
+}
 
 // Count spells a number with its noun.
 func Count(n int, noun string) string {

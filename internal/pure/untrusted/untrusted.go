@@ -3,6 +3,7 @@
 package untrusted
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"strconv"
@@ -35,7 +36,12 @@ func JSON(value any) ([]byte, error) {
 		return nil, err
 	}
 	// The encoder has escaped the line breaks in strings, so those that are left are its own.
-	return []byte(escape(string(data), "\n", jsonEscape) + "\n"), nil
+	needsEscape := func(r rune) bool { return r != '\n' && isUnsafe(r) }
+	// A large cluster's answer is many megabytes, so it is copied only if it must be.
+	if bytes.ContainsFunc(data, needsEscape) {
+		data = []byte(escape(string(data), "\n", jsonEscape))
+	}
+	return append(data, '\n'), nil
 }
 
 // escape also turns each byte that is not UTF-8 into U+FFFD, since a terminal may take it for C1.

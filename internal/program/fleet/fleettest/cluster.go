@@ -25,8 +25,7 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// A Cluster is an API server over TLS that can get, list in pages, and port-forward. It refuses
-// WebSockets, as Kubernetes 1.30 does.
+// A Cluster is an API server over TLS that can get, list in pages, and port-forward.
 type Cluster struct {
 	// Kubeconfig is the path of a file that leads to it.
 	Kubeconfig string
@@ -57,7 +56,7 @@ func Start(t testing.TB) *Cluster {
 		mux.HandleFunc(group+"/namespaces/{namespace}/{resource}", c.read)
 		mux.HandleFunc(group+"/namespaces/{namespace}/{resource}/{name}", c.read)
 	}
-	mux.HandleFunc("POST /api/v1/namespaces/{namespace}/pods/{name}/portforward", c.forward)
+	mux.HandleFunc("/api/v1/namespaces/{namespace}/pods/{name}/portforward", c.forward)
 	server := httptest.NewUnstartedServer(mux)
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.StartTLS()
@@ -107,7 +106,7 @@ func (c *Cluster) Listen(pod string, port int, handler http.Handler) {
 	c.listeners[pod+":"+strconv.Itoa(port)] = handler
 }
 
-// Forbid denies one resource, or "portforward".
+// Forbid denies one resource, or "portforward", or only the "websocket" form of that.
 func (c *Cluster) Forbid(resource string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -193,6 +192,11 @@ func writeJSON(w http.ResponseWriter, code int, value any) {
 func (c *Cluster) forward(w http.ResponseWriter, r *http.Request) {
 	if _, ok := c.allowed(w, "portforward"); !ok {
 		return
+	}
+	if r.Method == http.MethodGet {
+		if _, ok := c.allowed(w, "websocket"); !ok {
+			return
+		}
 	}
 	// The handler's context ends when the client leaves.
 	ctx, cancel := context.WithCancel(context.Background())

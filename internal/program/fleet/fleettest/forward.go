@@ -8,24 +8,22 @@ import (
 	"net"
 	"net/http"
 
+	"github.com/gorilla/websocket"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/streaming/pkg/httpstream"
 	"k8s.io/streaming/pkg/httpstream/spdy"
 )
 
-// Forward serves one port-forward over SPDY, for one connection, and returns when the client leaves.
+// Forward serves one port-forward, for one connection, and returns when the client leaves.
 // Like a runtime, it reports a failure of dial on the error stream.
 func Forward(w http.ResponseWriter, r *http.Request, dial func(port string) (net.Conn, error)) {
-	if _, err := httpstream.Handshake(r, w, []string{portforward.PortForwardProtocolV1Name}); err != nil {
-		return
-	}
 	type opened struct {
 		stream  httpstream.Stream
 		replied <-chan struct{}
 	}
 	arrivals := make(chan opened, 2)
-	conn := spdy.NewResponseUpgrader().UpgradeResponse(w, r, func(stream httpstream.Stream, replied <-chan struct{}) error {
+	conn := upgrade(w, r, func(stream httpstream.Stream, replied <-chan struct{}) error {
 		arrivals <- opened{stream, replied}
 		return nil
 	})
@@ -51,6 +49,23 @@ func Forward(w http.ResponseWriter, r *http.Request, dial func(port string) (net
 	_ = data.Close()
 	_ = complaints.Close()
 	<-conn.CloseChan()
+}
+
+// upgrade speaks SPDY, in a WebSocket if the client asks for one. It returns nil if that fails.
+func upgrade(w http.ResponseWriter, r *http.Request, accept httpstream.NewStreamHandler) httpstream.Connection {
+	if !websocket.IsWebSocketUpgrade(r) {
+		if _, err := httpstream.Handshake(r, w, []string{portforward.PortForwardProtocolV1Name}); err != nil {
+			return nil
+		}
+		return spdy.NewResponseUpgrader().UpgradeResponse(w, r, accept)
+	}
+	upgrader := websocket.Upgrader{Subprotocols: websocket.Subprotocols(r)}
+	socket, err := upgrader.Upgrade(w, r, nil)
+	if err != nil {
+		return nil
+	}
+	conn, _ := spdy.NewServerConnection(portforward.NewTunnelingConnection("server", socket), accept)
+	return conn
 }
 
 func splice(data httpstream.Stream, dial func(port string) (net.Conn, error)) error {

@@ -1,0 +1,97 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	. "istio-cni/test/internal/fixture"
+)
+
+// A viewer is a user who has the chart's viewer roles, and nothing else.
+type viewer struct {
+	node *Node
+	name string
+}
+
+// newViewer also gives the DaemonSet the settings that the fixture gives its agents.
+func newViewer(n *Node) viewer {
+	v := viewer{n, "viewer-" + n.Name}
+	n.ServePortForwards()
+	n.API(n.T, "POST", "/api/v1/namespaces/"+n.System+"/configmaps",
+		Object{"metadata": Object{"name": "istio-cni-config"}, "data": Object{"AMBIENT_ENABLED": "true"}})
+	envFrom := []Object{{"configMapRef": Object{"name": "istio-cni-config"}}}
+	n.API(n.T, "PATCH", n.DaemonSet(), Object{"spec": Object{"template": Object{"spec": Object{
+		"containers": []Object{{"name": "install-cni", "image": "x", "envFrom": envFrom}},
+	}}}})
+
+	roles := Run(n.T, nil, "", "helm", "template", "istio-cni", chart, "-n", n.System, "-s", "templates/viewer.yaml",
+		"--set", "viewer.enabled=true,viewer.subjects[0].kind=User,viewer.subjects[0].name="+v.name)
+	// Tests share the cluster, so each has roles of its own.
+	Run(n.T, nil, strings.ReplaceAll(roles, "istio-cni-viewer", v.name), "kubectl", "create", "-f", "-")
+	Eventually(n.T, soon, func() error {
+		return errors.Join(says(v.kubectl("auth can-i list pods -A"), 0),
+			says(v.kubectl("auth can-i create pods --subresource portforward -n "+n.System), 0))
+	})
+	return v
+}
+
+// kubectl runs the real one, which finds the plugin on its path.
+func (v viewer) kubectl(line string) Output {
+	env := Env{"PATH": Repo("bin"), "KUBECONFIG": Kubeconfig, "KUBECACHEDIR": os.Getenv("KUBECACHEDIR")}
+	return Command(nil, env, "", strings.Fields("kubectl "+line+" --as "+v.name)...)
+}
+
+func (v viewer) run(format string, args ...any) Output {
+	return v.kubectl("istio-cni " + fmt.Sprintf(format, args...) + " --istio-namespace " + v.node.System)
+}
+
+// survey keeps to the test's own node and namespace.
+func (v viewer) survey(command, namespace string) Output {
+	return v.run("%s --node %s -n %s", command, v.node.Name, namespace)
+}
+
+// expose makes a Service whose port 80 leads to the pods' 8080, and returns its address.
+func expose(n *Node, name string, pods ...*Pod) (clusterIP netip.Addr) {
+	namespace := pods[0].Namespace
+	var service struct{ Spec struct{ ClusterIP netip.Addr } }
+	Must(n.T, n.Try("POST", "/api/v1/namespaces/"+namespace+"/services", Object{
+		"metadata": Object{"name": name}, "spec": Object{"ports": []Object{{"name": "http", "port": 80}}},
+	}, &service))
+	var endpoints []Object
+	for _, pod := range pods {
+		ref := Object{"kind": "Pod", "namespace": namespace, "name": pod.Name}
+		endpoints = append(endpoints, Object{"addresses": pod.IPs, "targetRef": ref})
+	}
+	n.API(n.T, "POST", "/apis/discovery.k8s.io/v1/namespaces/"+namespace+"/endpointslices", Object{
+		"metadata":    Object{"name": name, "labels": Object{"kubernetes.io/service-name": name}},
+		"addressType": "IPv4", "ports": []Object{{"name": "http", "port": 8080}}, "endpoints": endpoints,
+	})
+	return service.Spec.ClusterIP
+}
+
+func TestKubectlCallsAnOldAgentUnknown(t *testing.T) {
+	n := newNode(t).UseBuild(Released(t))
+	_, _, pod := meshNode(n)
+	v := newViewer(n)
+	Must(t, errors.Join(
+		says(v.survey("status", pod.Namespace), 1, n.Name+" unknown", "too old", pod.String()+" "+n.Name+" ambient unknown"),
+		says(v.survey("report", pod.Namespace), 1, "1 node cannot vouch"),
+		says(v.run("explain %s --to web.%s:80", pod, pod.Namespace), 2, "has no Service web"),
+		says(v.run("explain %s --to %s:80", pod, expose(n, "web", pod)), 1, "Service: web.", "Would land on: 15001"),
+		says(v.kubectl("auth can-i create pods --subresource exec -n "+n.System), 1, "no"),
+		says(viewer{n, "stranger"}.survey("status", pod.Namespace), 2, "forbidden", "istio-cni-viewer"),
+	))
+
+	// Other tests' pods decide precheck's status.
+	out := v.run("precheck --image new/install-cni:2")
+	Must(t, contains(out.Stdout, "NATIVE_NFTABLES is unset", "-n "+n.System+" daemonset/istio-cni-node install-cni=new/"))
+
+	n.API(t, "DELETE", "/apis/rbac.authorization.k8s.io/v1/namespaces/"+n.System+"/rolebindings/"+v.name, nil)
+	Eventually(t, soon, func() error {
+		return says(v.survey("status", pod.Namespace), 2, "pods/portforward", "istio-cni-viewer")
+	})
+}
