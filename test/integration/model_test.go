@@ -27,20 +27,22 @@ type modelDice struct {
 }
 
 // length favours 1 and 2, and passes the number of ports that one match of iptables takes.
-func (d modelDice) length() int { return []int{0, 1, 1, 1, 2, 2, 3, 12, 20}[d.IntN(9)] }
+func (d modelDice) length() int { return []int{0, 1, 1, 1, 2, 3, 20, 20, 30}[d.IntN(9)] }
 
 // ports returns ranges that start or end close to one of the given ports.
 func (d modelDice) ports(near ...uint16) (list []rules.PortRange) {
 	for range d.length() {
 		first := near[d.IntN(len(near))] + uint16(d.IntN(3)) - 1
-		switch d.IntN(12) {
-		case 0:
-			list = append(list, rules.PortRange{First: 0, Last: first})
-		case 1:
-			list = append(list, rules.PortRange{First: first, Last: 65535})
-		default:
-			list = append(list, rules.PortRange{First: first, Last: first + uint16(d.IntN(2))})
-		}
+		list = append(list, rules.PortRange{First: first, Last: first + uint16(d.IntN(2))})
+	}
+	if len(list) == 0 {
+		return nil
+	}
+	switch d.IntN(8) {
+	case 0:
+		list[0].First = 0
+	case 1:
+		list[0].Last = 65535
 	}
 	return list
 }
@@ -112,24 +114,30 @@ func (d modelDice) marking() rules.Action {
 
 // set leaves TProxy and Drop to the test of real captures, since at random they would take replies too.
 func (d modelDice) set() *rules.Set {
-	const why = "chance"
 	set := &rules.Set{Format: rules.Current}
-	for _, f := range rules.DualStack.Families() {
-		for _, slot := range []rules.Slot{rules.MangleIn, rules.MangleOut} {
-			for range 3 {
-				set.Chain(slot, f).Add(why, d.marking(), d.conditions(slot.Hook, rules.TCP)...)
+	add := func(slot rules.Slot, action rules.Action, conds ...rules.Condition) {
+		// Most rules are for both families, as in a real capture.
+		skipped := d.IntN(6)
+		for i, f := range rules.DualStack.Families() {
+			if i != skipped {
+				set.Chain(slot, f).Add("chance", action, conds...)
 			}
 		}
-		for _, slot := range []rules.Slot{rules.NATIn, rules.NATOut} {
-			chain := set.Chain(slot, f)
-			for _, port := range []uint16{15001, 15053} {
-				chain.Redirect(why, port, d.conditions(slot.Hook, rules.TCP)...)
-				chain.Pass(why, d.conditions(slot.Hook, rules.TCP)...)
-			}
-			chain.Redirect(why, 15006, rules.TCP)
-		}
-		set.Chain(rules.NATOut, f).Redirect(why, 15053, d.conditions(rules.Output, rules.UDP)...)
 	}
+	redirectTo := func(port uint16) rules.Action { return rules.Action{Verb: rules.Redirect, Port: port} }
+	for _, slot := range []rules.Slot{rules.MangleIn, rules.MangleOut} {
+		for range 3 {
+			add(slot, d.marking(), d.conditions(slot.Hook, rules.TCP)...)
+		}
+	}
+	for _, slot := range []rules.Slot{rules.NATIn, rules.NATOut} {
+		for _, port := range []uint16{15001, 15053} {
+			add(slot, redirectTo(port), d.conditions(slot.Hook, rules.TCP)...)
+			add(slot, rules.Action{Verb: rules.Pass}, d.conditions(slot.Hook, rules.TCP)...)
+		}
+		add(slot, redirectTo(15006), rules.TCP)
+	}
+	add(rules.NATOut, redirectTo(15053), d.conditions(rules.Output, rules.UDP)...)
 	return set
 }
 

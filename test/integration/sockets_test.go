@@ -85,3 +85,22 @@ func TestAConnectionFromBeforeCaptureIsResetUnlessItWasTracked(t *testing.T) {
 		}
 	})
 }
+
+func TestAConnectionFromAGapIsResetUnlessItWasTracked(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			for tracked, want := range map[bool]string{false: "reset", true: "carries on"} {
+				captured := probe.Dial(probe.Flow("app tcp service:80"))
+				flush(t, s.NS)
+				if tracked {
+					s.trackConnections()
+				}
+				escaped := probe.Dial(probe.Flow("app tcp service:80"))
+				s.apply(redirect.Missing)
+				s.expectVerdict(family, "a captured connection that was silent in the gap", captured.Fate(), "carries on")
+				s.expectVerdict(family, "a connection from the gap", escaped.Fate(), want)
+			}
+		})
+	}, "sidecar")
+}

@@ -56,7 +56,7 @@ func TestAnyEditOfOurTableIsHealed(t *testing.T) {
 	whole := netState(t, s.NS)
 
 	const table, chain = "inet istio-cni", "inet istio-cni nat-output"
-	redirecting := lineWith(t, Run(t, s.NS, "", "nft", "-a", "list", "ruleset"), "ipv4", "redirect to :15001")
+	redirecting := lineWith(t, Run(t, s.NS, "", "nft", "-a", "list", "ruleset"), "redirect to :15001")
 	_, comment, _ := strings.Cut(strings.Split(redirecting, " # handle ")[0], " comment ")
 	_, handle, _ := strings.Cut(redirecting, " # handle ")
 	set := strings.Fields(lineWith(t, whole, "set ranges"))[1]

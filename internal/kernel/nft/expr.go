@@ -38,7 +38,10 @@ func payload(base expr.PayloadBase, offset, length uint32) expr.Any {
 }
 
 func expressions(r rules.NftRule) []expr.Any {
-	all := []expr.Any{meta(expr.MetaKeyNFPROTO), compare(expr.CmpOpEq, []byte{byte(r.Family)})}
+	var all []expr.Any
+	if !r.BothFamilies {
+		all = append(all, meta(expr.MetaKeyNFPROTO), compare(expr.CmpOpEq, []byte{byte(r.Family)}))
+	}
 	for i, c := range r.Conds {
 		all = append(all, load(c.Field, r.Family))
 		all = append(all, test(c, r.Sets[i])...)

@@ -38,6 +38,8 @@ type NftChain struct {
 // An NftRule is a rule in a table.
 type NftRule struct {
 	Rule
+	// BothFamilies says that the rule does not test for its Family.
+	BothFamilies bool
 	// Sets has, for each condition, the set that it looks in, or nil.
 	Sets          []*NftSet
 	Text, Comment string
@@ -59,8 +61,9 @@ func (s *Set) NftTable() *NftTable {
 	t := &NftTable{Name: s.Scope.NftTableName()}
 	for _, slot := range Slots {
 		chain := nftChain(slot, s.Format)
-		for _, r := range slices.Concat(s.In(slot, IPv4), s.In(slot, IPv6)) {
-			chain.Rules = append(chain.Rules, t.rule(s, r))
+		chain.Rules = interleave(s.In(slot, IPv4), s.In(slot, IPv6), s.Format)
+		for i := range chain.Rules {
+			t.spell(s, &chain.Rules[i])
 		}
 		if len(chain.Rules) > 0 {
 			t.Chains = append(t.Chains, chain)
@@ -86,22 +89,57 @@ func nftChain(slot Slot, format Format) NftChain {
 	return c
 }
 
-func (t *NftTable) rule(s *Set, r Rule) NftRule {
-	out := NftRule{Rule: r, Sets: make([]*NftSet, len(r.Conds))}
-	parts := []string{"meta nfproto " + strings.ToLower(r.Family.String())}
+// interleave keeps the order of each family's rules, and writes once those that both have. The kernel's
+// time for a new pod grows with the number of rules.
+func interleave(ipv4, ipv6 []Rule, format Format) (all []NftRule) {
+	appendEach := func(list []Rule) {
+		for _, r := range list {
+			all = append(all, NftRule{Rule: r})
+		}
+	}
+	for _, r := range ipv4 {
+		twin := slices.IndexFunc(ipv6, r.isTwin)
+		shared := twin >= 0 && format >= Format2
+		if shared {
+			appendEach(ipv6[:twin])
+			ipv6 = ipv6[twin+1:]
+		}
+		all = append(all, NftRule{Rule: r, BothFamilies: shared})
+	}
+	appendEach(ipv6)
+	return all
+}
+
+// isTwin reports whether two rules differ in nothing but their family, and need not know it.
+func (r Rule) isTwin(other Rule) bool {
+	same := func(a, b Cond) bool {
+		testsAddress := a.Field == Source || a.Field == Destination || a.Field == EnrolledPod
+		return !testsAddress && a.Field == b.Field && a.Negated == b.Negated && a.Value == b.Value && a.Mask == b.Mask &&
+			slices.Equal(a.Interfaces, b.Interfaces) && slices.Equal(a.Ports, b.Ports)
+	}
+	namesFamily := r.Action.Verb == TProxy || r.Action.Verb == SourceNAT
+	return !namesFamily && r.Action == other.Action && r.Why == other.Why && slices.EqualFunc(r.Conds, other.Conds, same)
+}
+
+// spell gives a rule its sets, its text and its comment.
+func (t *NftTable) spell(s *Set, r *NftRule) {
+	var parts []string
+	if !r.BothFamilies {
+		parts = append(parts, "meta nfproto "+strings.ToLower(r.Family.String()))
+	}
+	r.Sets = make([]*NftSet, len(r.Conds))
 	for i, c := range r.Conds {
 		switch {
 		case c.Field == EnrolledPod:
-			out.Sets[i] = t.memberSet(r.Family, s.Members)
+			r.Sets[i] = t.memberSet(r.Family, s.Members)
 		case c.Len() > 1:
-			out.Sets[i] = t.listSet(c, r.Family)
+			r.Sets[i] = t.listSet(c, r.Family)
 		}
-		parts = append(parts, c.nft(r.Family, out.Sets[i]))
+		parts = append(parts, c.nft(r.Family, r.Sets[i]))
 	}
-	out.Text = strings.Join(append(parts, r.Action.nft(r.Family)), " ")
+	r.Text = strings.Join(append(parts, r.Action.nft(r.Family)), " ")
 	// The digest need not cover the elements of sets, which are read back one by one.
-	out.Comment = comment(r, s.Format, out.Text)
-	return out
+	r.Comment = comment(r.Rule, s.Format, r.Text)
 }
 
 func (t *NftTable) memberSet(f Family, members []netip.Addr) *NftSet {
