@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -9,18 +10,30 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/spf13/cobra"
 
 	"istio-cni/internal/program/cli"
+	"istio-cni/internal/program/uninstall"
 	"istio-cni/internal/pure/settings"
 	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/nodeagent"
 )
 
+// heapShare of the cgroup's limit leaves room for the binary, for iptables, and for the kernel's part of our sockets.
+const heapShare = 0.6
+
 func main() {
+	root := agentCommand()
+	root.AddCommand(cli.NodeCommands(askAgent)...)
+	root.AddCommand(uninstallCommand())
+	os.Exit(cli.Execute(root))
+}
+
+func agentCommand() *cobra.Command {
 	var set settings.Settings
-	root := &cobra.Command{
+	command := &cobra.Command{
 		Use:   "install-cni",
 		Short: "Run the istio-cni node agent",
 		Long: "Run the istio-cni node agent. Each flag is also a variable: --ambient-enabled is AMBIENT_ENABLED.\n\n" +
@@ -28,18 +41,53 @@ func main() {
 		Version:           version.Version,
 		Args:              cobra.NoArgs,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := errors.Join(settings.FromEnvironment(cmd.Flags()), set.Validate()); err != nil {
+		RunE: func(command *cobra.Command, _ []string) error {
+			if err := errors.Join(settings.FromEnvironment(command.Flags()), set.Validate()); err != nil {
 				return err
 			}
-			ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
+			// Without a limit there is nothing to heed.
+			_, _ = memlimit.Set(memlimit.WithRatio(heapShare))
+			ctx, stop := untilSignal()
 			defer stop()
 			return nodeagent.Run(ctx, &set)
 		},
 	}
-	set.Flags(root.Flags())
-	root.AddCommand(cli.NodeCommands(askAgent)...)
-	os.Exit(cli.Execute(root))
+	set.Flags(command.Flags())
+	return command
+}
+
+func uninstallCommand() *cobra.Command {
+	var set settings.Settings
+	var wait bool
+	command := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Clean a node whose agent is dead",
+		Long:  "Clean a node whose agent is dead. It needs the agent's mounts and settings, and no API server.",
+		Args:  cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			err := settings.FromEnvironment(command.Flags())
+			// Only the API server would need the real name.
+			set.Node = cmp.Or(set.Node, "this node")
+			if err := errors.Join(err, set.Validate()); err != nil {
+				return err
+			}
+			ctx, stop := untilSignal()
+			defer stop()
+			if wait {
+				return uninstall.RunAndWait(ctx, &set, set.Log.Logger())
+			}
+			ctx, cancel := context.WithTimeout(ctx, uninstall.Timeout)
+			defer cancel()
+			return uninstall.Run(ctx, &set, set.Log.Logger())
+		},
+	}
+	set.Flags(command.Flags())
+	command.Flags().BoolVar(&wait, "wait", false, "keep trying, then stay up and serve /readyz, as a DaemonSet must")
+	return command
+}
+
+func untilSignal() (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 }
 
 func askAgent(runDir string, deadline time.Time, request agentapi.Request) (agentapi.Reply, error) {

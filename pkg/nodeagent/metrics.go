@@ -1,77 +1,120 @@
 package nodeagent
 
 import (
-	"context"
-	"fmt"
-	"net"
-	"net/http"
-	"strconv"
-	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/settings"
-	"istio-cni/pkg/agentapi"
+	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/mesh"
 )
 
+// metrics are listed in docs/reference.md, and a test keeps that true.
 type metrics struct {
-	registry                                              *prometheus.Registry
-	installs, repairedPods, requests, reconciles, repairs *prometheus.CounterVec
-	addSeconds                                            prometheus.Histogram
+	registry     *prometheus.Registry
+	installs     *prometheus.CounterVec
+	repairedPods *prometheus.CounterVec
+	requests     *prometheus.CounterVec
+	reconciles   *prometheus.CounterVec
+	repairs      *prometheus.CounterVec
+	addSeconds   prometheus.Histogram
+	gapSeconds   *prometheus.HistogramVec
 }
 
-func newMetrics(a *agent) *metrics {
+func newMetrics() *metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), podCollector{a})
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with := promauto.With(registry)
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
-	gauge := func(name, help string, value func() float64) {
-		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, value)
-	}
-	gauge("istio_cni_install_ready", "1 if the agent is ready.", func() float64 {
-		if a.unready() != nil {
-			return 0
-		}
-		return 1
-	})
-	if a.set.Mesh.Ambient {
-		gauge("ztunnel_connected", "Connections from ztunnel.", func() float64 { return float64(a.ztunnel.Connections()) })
-	}
 	m := &metrics{
-		registry:     registry,
-		installs:     counter("istio_cni_installs_total", "Attempts to install the plugin.", "result"),
-		repairedPods: counter("istio_cni_repair_pods_repaired_total", "Repairs of sidecar pods that started without rules.", "type", "result"),
-		requests:     counter("istio_cni_plugin_requests_total", "ADD requests from the plugin.", "response_code"),
-		reconciles:   counter("nodeagent_reconcile_events_total", "Changes to pods and their namespaces.", "type"),
-		repairs:      counter("istio_cni_repairs_total", "Times that rules had to be put right.", "cause"),
-		addSeconds: with.NewHistogram(prometheus.HistogramOpts{Name: "istio_cni_add_duration_seconds",
-			Help: "Time that the agent took over an ADD.", Buckets: prometheus.ExponentialBuckets(0.0005, 2, 15)}),
+		registry:   registry,
+		installs:   counter("istio_cni_installs_total", "Attempts to install the plugin.", "result"),
+		requests:   counter("istio_cni_plugin_requests_total", "ADD requests from the plugin.", "response_code"),
+		reconciles: counter("nodeagent_reconcile_events_total", "Changes to pods and their namespaces.", "type"),
+		repairs:    counter("istio_cni_repairs_total", "Times that rules had to be put right.", "cause"),
+		repairedPods: counter("istio_cni_repair_pods_repaired_total",
+			"Repairs of sidecar pods that started without rules.", "type", "result"),
+		addSeconds: with.NewHistogram(prometheus.HistogramOpts{
+			Name:    "istio_cni_add_duration_seconds",
+			Help:    "Time that the agent took over an ADD.",
+			Buckets: prometheus.ExponentialBuckets(0.0005, 2, 15),
+		}),
+		gapSeconds: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "istio_cni_gap_seconds",
+			Help:    "Time from noticing that a pod's rules were not in place to having them back.",
+			Buckets: prometheus.ExponentialBuckets(0.001, 4, 9),
+		}, []string{"cause"}),
 	}
 	// A series that starts at zero lets increase() see its first step.
 	m.requests.WithLabelValues("200")
-	for _, cause := range []string{"missed", "missing", "changed", "routes", "foreign", "takeover", "host"} {
-		m.repairs.WithLabelValues(cause)
+	m.repairs.WithLabelValues(string(causeTakeover))
+	m.repairs.WithLabelValues(string(causeHost))
+	for _, why := range gapCauses {
+		m.repairs.WithLabelValues(string(why))
+		m.gapSeconds.WithLabelValues(string(why))
 	}
 	return m
 }
 
+// watch adds the metrics that are read from the agent's parts at each scrape.
+func (m *metrics) watch(a *agent) {
+	with := promauto.With(m.registry)
+	gauge := func(name, help string, value func() int) {
+		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
+	}
+	flag := func(name, help string, holds func() bool) {
+		gauge(name, help, func() int {
+			if holds() {
+				return 1
+			}
+			return 0
+		})
+	}
+
+	set, reporter := a.node.set, a.reconciler.reporter
+	m.registry.MustRegister(podCollector{a.pods})
+	with.NewGauge(prometheus.GaugeOpts{
+		Name:        "istio_cni_info",
+		Help:        "Always 1.",
+		ConstLabels: prometheus.Labels{"node": set.Node, "version": version.Version, "backend": string(a.node.backend)},
+	}).Set(1)
+	flag("istio_cni_install_ready", "1 if the agent is ready.", func() bool { return a.health.unready() == nil })
+	flag("istio_cni_api_connected", "1 if the agent is watching the API server.", a.reconciler.cache.Connected)
+	gauge("istio_cni_last_progress_timestamp_seconds", "When the agent's work last moved.", func() int {
+		return int(a.health.progress().Unix())
+	})
+	gauge("istio_cni_pending_writes", "Annotations and Events that wait for the API server.", func() int {
+		return reporter.patches.Len() + reporter.events.Len()
+	})
+	if set.Mesh.Ambient {
+		gauge("ztunnel_connected", "Connections from ztunnel.", a.ztunnel.Connections)
+		flag("istio_cni_probe_rule_ok", "1 if the node's probe rule is in place.", func() bool {
+			return a.probes.problem() == nil
+		})
+	}
+	if set.NRI {
+		flag("istio_cni_nri_connected", "1 if the NRI gate is connected.", a.gate.Connected)
+	}
+}
+
 // countRequest uses the HTTP codes of Istio's metric.
-func (m *metrics) countRequest(reply agentapi.Reply) {
+func (m *metrics) countRequest(reply message.Reply, took time.Duration) {
 	code := "500"
-	if reply.Error == "" {
+	switch {
+	case reply.Error == "":
 		code = "200"
-	} else if reply.Code > 0 && reply.Code < types.ErrTryAgainLater {
+	case reply.Code > 0 && reply.Code < types.ErrTryAgainLater:
 		code = "400"
 	}
 	m.requests.WithLabelValues(code).Inc()
+	m.addSeconds.Observe(took.Seconds())
 }
 
 func (m *metrics) countRepair(mode settings.RepairMode, err error) {
@@ -82,48 +125,52 @@ func (m *metrics) countRepair(mode settings.RepairMode, err error) {
 	m.repairedPods.WithLabelValues(string(mode), result).Inc()
 }
 
-type podCollector struct{ agent *agent }
-
-var podsDesc = prometheus.NewDesc("istio_cni_pods", "Pods on the node.", []string{"mode", "state"}, nil)
-
-func (podCollector) Describe(out chan<- *prometheus.Desc) { out <- podsDesc }
-
-func (c podCollector) Collect(out chan<- prometheus.Metric) {
-	type key struct {
-		mode  mesh.Mode
-		state agentapi.State
-	}
-	counts := map[key]int{{mesh.Sidecar, agentapi.Uncaptured}: 0, {mesh.Ambient, agentapi.Uncaptured}: 0}
-	for _, status := range c.agent.statuses() {
-		counts[key{status.Mode, status.State}]++
-	}
-	for k, n := range counts {
-		out <- prometheus.MustNewConstMetric(podsDesc, prometheus.GaugeValue, float64(n), string(k.mode), string(k.state))
-	}
+func (m *metrics) countSkippedRepair(mode settings.RepairMode) {
+	m.repairedPods.WithLabelValues(string(mode), "skip").Inc()
 }
 
-// serveHTTP serves health and metrics until ctx is done.
-func (a *agent) serveHTTP(ctx context.Context, running *sync.WaitGroup) error {
-	health, scrape := http.NewServeMux(), http.NewServeMux()
-	health.HandleFunc("GET /healthz", func(http.ResponseWriter, *http.Request) {})
-	health.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := a.unready(); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
-		}
-	})
-	scrape.Handle("GET /metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{DisableCompression: true}))
-	serve := func(host string, port uint16, handler http.Handler) error {
-		listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
-		if err != nil {
-			return fmt.Errorf("serving health and metrics: %w", err)
-		}
-		server := &http.Server{Handler: handler, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
-		context.AfterFunc(ctx, func() { _ = server.Close() })
-		running.Go(func() { _ = server.Serve(listener) })
-		return nil
+func (m *metrics) countCause(why cause) { m.repairs.WithLabelValues(string(why)).Inc() }
+
+func (m *metrics) countGap(why cause, length time.Duration) {
+	m.countCause(why)
+	m.gapSeconds.WithLabelValues(string(why)).Observe(length.Seconds())
+}
+
+// A podCollector counts the pods by their last outcomes.
+type podCollector struct{ pods *podTable }
+
+var (
+	podsDesc      = prometheus.NewDesc("istio_cni_pods", "Pods on the node.", []string{"mode", "state"}, nil)
+	contestedDesc = prometheus.NewDesc("istio_cni_contested_pods", "Pods whose rules keep being undone.", nil, nil)
+)
+
+func (podCollector) Describe(out chan<- *prometheus.Desc) {
+	out <- podsDesc
+	out <- contestedDesc
+}
+
+func (c podCollector) Collect(out chan<- prometheus.Metric) {
+	type kind struct {
+		mode  mesh.Mode
+		state message.State
 	}
-	if err := serve("", a.set.HealthPort, health); err != nil || a.set.MetricsPort == 0 {
-		return err
+	counts := map[kind]float64{
+		{mesh.Sidecar, message.Uncaptured}: 0,
+		{mesh.Ambient, message.Uncaptured}: 0,
+		{mesh.Ambient, message.Unserved}:   0,
 	}
-	return serve(a.set.MetricsHost, a.set.MetricsPort, scrape)
+	var contested float64
+	for _, p := range c.pods.all() {
+		last := p.published.Load()
+		if last.status.State != "" {
+			counts[kind{last.status.Mode, last.status.State}]++
+		}
+		if last.contested {
+			contested++
+		}
+	}
+	for k, count := range counts {
+		out <- prometheus.MustNewConstMetric(podsDesc, prometheus.GaugeValue, count, string(k.mode), string(k.state))
+	}
+	out <- prometheus.MustNewConstMetric(contestedDesc, prometheus.GaugeValue, contested)
 }

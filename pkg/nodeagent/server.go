@@ -5,232 +5,197 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
-	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/kernel/unixsock"
 	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/record"
+	"istio-cni/internal/node/sandbox"
+	"istio-cni/internal/pure/message"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
 
 const (
 	// addTimeout is shorter than the plugin's wait, so that the reason reaches the pod's events.
-	addTimeout      = 6 * time.Second
-	operatorTimeout = 30 * time.Second
+	addTimeout = 6 * time.Second
+	// recheckTimeout is the wait for the API server when the cache has an answer, if a stale one.
+	recheckTimeout = 2 * time.Second
+	// startGrace is how long after the agent's start a request waits for it, and is not declined.
+	startGrace = 3 * time.Second
 )
 
-var noDescriptor = agentapi.Reply{Declined: true, Error: "the sandbox's descriptor did not reach the agent"}
+// A server answers the runtime: through the plugin on the agent's socket, and through the NRI gate.
+type server struct {
+	log        *slog.Logger
+	pods       *podTable
+	reconciler *reconciler
+	sandboxes  *sandbox.Registry
+	metrics    *metrics
+	// operator answers the requests that only look.
+	operator func(context.Context, message.Request) message.Reply
+	began    time.Time
+	// ready is closed once every pod has been looked at.
+	ready chan struct{}
 
-func refuse(code uint, format string, args ...any) agentapi.Reply {
-	return agentapi.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
+	// adds counts those in flight.
+	adds atomic.Int32
+}
+
+// A call is one request of the runtime's.
+type call struct {
+	message.Request
+	// ns is closed after the call, unless it has been taken.
+	ns    *netns.NS
+	asked time.Time
+	// callerGone reports that nobody waits for the answer any more.
+	callerGone func() bool
+	// reply sends the answer. Only the first one counts, so work that need not hold up the pod can follow it.
+	reply func(message.Reply)
+}
+
+func (c *call) takeNS() *netns.NS {
+	ns := c.ns
+	c.ns = nil
+	return ns
+}
+
+func refuse(code uint, format string, args ...any) message.Reply {
+	return message.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
+}
+
+// decline tells the plugin to manage alone.
+func decline(format string, args ...any) message.Reply {
+	return message.Reply{Declined: true, Error: fmt.Sprintf(format, args...)}
 }
 
 // handle serves one connection to the agent's socket.
-func (a *agent) handle(ctx context.Context, conn *net.UnixConn) {
-	began := time.Now()
-	_ = conn.SetDeadline(began.Add(addTimeout))
-	req, ns, err := agentapi.Receive(conn)
-	var reply agentapi.Reply
-	if err != nil {
-		reply = refuse(types.ErrDecodingFailure, "%v", err)
-		a.log.Warn("bad request on the agent's socket", "error", err)
-		a.metrics.countRequest(reply)
-	} else {
-		reply = a.answer(ctx, req, ns)
-	}
-	if req.Op == agentapi.Add {
-		a.metrics.countRequest(reply)
-		a.metrics.addSeconds.Observe(time.Since(began).Seconds())
-	}
-	_ = conn.SetDeadline(time.Now().Add(addTimeout))
-	_ = json.NewEncoder(conn).Encode(reply)
-}
+func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.Time) {
+	_ = conn.SetDeadline(accepted.Add(addTimeout))
+	request, ns, err := agentapi.Receive(conn)
+	c := &call{Request: request, ns: ns, asked: accepted, callerGone: func() bool { return unixsock.PeerGone(conn) }}
+	defer func() { c.ns.Close() }()
 
-// answer takes ownership of ns.
-func (a *agent) answer(ctx context.Context, req agentapi.Request, ns *netns.NS) (reply agentapi.Reply) {
-	limit := addTimeout
-	if req.Op == agentapi.Status || req.Op == agentapi.Doctor {
-		limit = operatorTimeout
-	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	if req.Op == agentapi.Add {
-		return a.add(ctx, req.Sandbox, ns)
-	}
-	defer ns.Close()
-	switch sb := req.Sandbox; req.Op {
-	case agentapi.Check:
-		return a.check(ctx, sb, ns)
-	case agentapi.Del:
-		// A sandbox that a search found has no container id.
-		a.drop(ctx, "DEL", func(id netns.ID, o owner) bool {
-			return o.containerID != "" && o.containerID == sb.ContainerID || o.containerID == "" && ns != nil && id == ns.ID
-		})
-	case agentapi.GC:
-		keep := map[string]bool{"": true}
-		for _, id := range req.Keep {
-			keep[id] = true
-		}
-		a.drop(ctx, "GC", func(_ netns.ID, o owner) bool { return o.network == sb.Network && !keep[o.containerID] })
-	case agentapi.Log:
-		a.log.Warn("plugin", "pod", sb.Namespace+"/"+sb.Name, "message", req.Message)
-	case agentapi.Status:
-		reply.Node = a.status(ctx)
-	case agentapi.Explain:
-		return a.explain(ctx, sb.Namespace, sb.Name)
-	case agentapi.Doctor:
-		reply.Findings = a.doctor(ctx)
-	default:
-		// It comes from a newer plugin, which can manage alone.
-		return agentapi.Reply{Declined: true, Error: fmt.Sprintf("the agent does not know the request %q", req.Op)}
-	}
-	return reply
-}
-
-// claim finds and locks the pod that a sandbox belongs to. It trusts the cache only for the same
-// UID, since a StatefulSet reuses names.
-func (a *agent) claim(ctx context.Context, sb agentapi.Sandbox) (*pod, agentapi.Reply) {
-	name := sb.Namespace + "/" + sb.Name
-	obj, namespace := a.cache.PodNamed(sb.Namespace, sb.Name), a.cache.Namespace(sb.Namespace)
-	var fetched time.Time
-	var err error
-	if obj == nil || sb.UID == "" || !obj.Mesh().Is(sb.UID) {
-		obj, err = a.api.Pod(ctx, sb.Namespace, sb.Name)
-		if apierrors.IsNotFound(err) || err == nil && (!obj.Mesh().Is(sb.UID) || obj.Spec.NodeName != a.set.Node) {
-			return nil, refuse(types.ErrUnknownContainer, "the API server has no pod %s with the UID %q on this node", name, sb.UID)
-		}
-		fetched = time.Now()
-	}
-	if err == nil && namespace == nil {
-		namespace, err = a.api.Namespace(ctx, sb.Namespace)
-	}
-	if err != nil {
-		return nil, agentapi.Reply{Declined: true, Error: fmt.Sprintf("the agent cannot read %s from the API server: %v", name, err)}
-	}
-	return a.lockWith(ctx, obj, namespace, fetched)
-}
-
-func (a *agent) lockWith(ctx context.Context, obj *kube.Pod, namespace *kube.Namespace, fetched time.Time) (*pod, agentapi.Reply) {
-	p, err := a.lock(ctx, string(obj.UID))
-	if err != nil {
-		return nil, refuse(types.ErrTryAgainLater, "the agent is still busy with %s", nameOf(obj))
-	}
-	p.obj, p.namespace, p.fetched = obj, namespace, fetched
-	// Either may have changed while we waited for the lock, and its event may have been dealt with.
-	if !a.refresh(ctx, p) {
-		a.detach(ctx, p)
-		a.unlock(p)
-		return nil, refuse(types.ErrUnknownContainer, "the pod %s has been deleted", nameOf(obj))
-	}
-	return p, agentapi.Reply{}
-}
-
-// add answers the plugin's ADD, and takes ownership of ns.
-func (a *agent) add(ctx context.Context, sb agentapi.Sandbox, ns *netns.NS) agentapi.Reply {
-	var p *pod
-	var reply agentapi.Reply
-	switch {
-	case ns == nil:
-		reply = noDescriptor
-	case a.isNodes(ns.ID):
-		reply = refuse(types.ErrInvalidNetNS, "%s is the network namespace of the host or of the agent", sb.Path)
-	default:
-		p, reply = a.claim(ctx, sb)
-	}
-	if p == nil {
-		ns.Close()
-		a.log.Warn("ADD refused", "pod", sb.Namespace+"/"+sb.Name, "error", reply.Error)
-		return reply
-	}
-	defer a.unlock(p)
-	if reply = a.admit(ctx, p, sb, ns, "ADD"); reply.Error != "" {
-		// The runtime will discard the sandbox, and ztunnel is unready while it holds a refused one.
-		a.detach(context.WithoutCancel(ctx), p)
-		a.queue.Add(p.uid)
-	}
-	return reply
-}
-
-// admit makes ns the pod's sandbox on the runtime's word, with a new plan, and captures it. It takes ownership of ns.
-func (a *agent) admit(ctx context.Context, p *pod, sb agentapi.Sandbox, ns *netns.NS, cause string) agentapi.Reply {
-	plan, err := a.set.Mesh.Decide(p.obj.Mesh(), p.namespace.Labels)
-	if err != nil {
-		ns.Close()
-		a.report(p, plan, outcome{agentapi.Waiting, err}, cause)
-		return refuse(types.ErrInvalidNetworkConfig, "%s", oneLine(err))
-	}
-	s, err := openSandbox(ns)
-	if err != nil {
-		// An agent without SYS_ADMIN cannot enter pods, and the plugin can.
-		return agentapi.Reply{Code: types.ErrInternal, Error: err.Error(), Declined: errors.Is(err, os.ErrPermission)}
-	}
-	// A Multus delegate and the NRI gate are given no addresses.
-	if sb.IPs = common(sb.IPs, s.addrs); len(sb.IPs) == 0 {
-		sb.IPs = s.addrs
-	}
-	a.attach(ctx, p, record.Record{Sandbox: sb, Sidecar: plan.Capture.Sidecar, Ambient: plan.Mode == mesh.Ambient}, s)
-	a.save(p)
-	return replyTo(p, a.converge(ctx, p, cause))
-}
-
-func replyTo(p *pod, o outcome) agentapi.Reply {
-	if o.err == nil {
-		return agentapi.Reply{}
-	}
-	code := types.ErrInternal
-	if o.state == agentapi.Unserved {
-		code = types.ErrTryAgainLater
-	}
-	return refuse(code, "%s cannot join the mesh: %s", nameOf(p.obj), oneLine(o.err))
-}
-
-func (a *agent) check(ctx context.Context, sb agentapi.Sandbox, ns *netns.NS) agentapi.Reply {
-	if ns == nil {
-		return noDescriptor
-	}
-	p, reply := a.claim(ctx, sb)
-	if p == nil {
-		return reply
-	}
-	defer a.unlock(p)
-	if p.sandbox == nil {
-		a.reopen(ctx, p)
-	}
-	if plan, _ := a.decide(p); plan.Mode != mesh.None && (p.sandbox == nil || p.sandbox.NS != ns.ID) {
-		return agentapi.Reply{Declined: true, Error: "the agent does not hold this sandbox"}
-	}
-	if status := a.inspect(ctx, p); !status.State.Healthy() {
-		return refuse(agentapi.CodeDrift, "%s is %s: %s", nameOf(p.obj), status.State, status.Problem)
-	}
-	return agentapi.Reply{}
-}
-
-// drop releases the sandboxes that match. Going by sandbox, and not by pod, is what keeps a late
-// DEL for an old sandbox from hitting the pod's new one.
-func (a *agent) drop(ctx context.Context, cause string, matches func(netns.ID, owner) bool) {
-	var uids []string
-	a.mu.Lock()
-	for id, o := range a.sandboxes {
-		if matches(id, o) {
-			uids = append(uids, o.uid)
-		}
-	}
-	a.mu.Unlock()
-	for _, uid := range uids {
-		p, err := a.lock(ctx, uid)
-		if err != nil {
+	replied := false
+	c.reply = func(reply message.Reply) {
+		if replied {
 			return
 		}
-		if s := p.sandbox; s != nil && matches(s.NS, owner{uid, s.ContainerID, s.Network}) {
-			a.detach(ctx, p)
-			a.converge(ctx, p, cause)
+		replied = true
+		if c.Op == message.Add || err != nil {
+			s.metrics.countRequest(reply, time.Since(accepted))
 		}
-		a.unlock(p)
+		_ = conn.SetDeadline(time.Now().Add(addTimeout))
+		_ = json.NewEncoder(conn).Encode(reply)
 	}
+	if err != nil {
+		s.log.Warn("bad request on the agent's socket", "error", err)
+		c.reply(refuse(types.ErrDecodingFailure, "%v", err))
+		return
+	}
+	c.reply(s.answer(ctx, c))
+}
+
+func (s *server) answer(ctx context.Context, c *call) message.Reply {
+	verbs := map[message.Op]func(context.Context, *call) message.Reply{
+		message.Add: s.add, message.Check: s.check, message.Del: s.del, message.GC: s.gc, message.Log: s.logForPlugin,
+	}
+	verb := verbs[c.Op]
+	if verb == nil {
+		return s.operator(ctx, c.Request)
+	}
+	s.reconciler.starts.pluginCalled()
+	ctx, cancel := context.WithDeadline(ctx, c.asked.Add(addTimeout))
+	defer cancel()
+	return verb(ctx, c)
+}
+
+func (s *server) isReady() bool {
+	select {
+	case <-s.ready:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s *server) awaitReady() bool {
+	if s.isReady() {
+		return true
+	}
+	select {
+	case <-s.ready:
+		return true
+	case <-time.After(time.Until(s.began.Add(startGrace))):
+		return false
+	}
+}
+
+// claim finds and locks the pod that a sandbox belongs to. If it returns no pod, the reply says why.
+func (s *server) claim(ctx context.Context, named message.Sandbox) (*pod, message.Reply) {
+	name := named.Namespace + "/" + named.Name
+	if !s.awaitReady() {
+		return nil, decline("the agent is waiting for the API server's list of pods and namespaces")
+	}
+	obj, err := s.lookUp(ctx, named)
+	switch {
+	case errors.Is(err, kube.ErrNoPod):
+		// With "unknown container" the runtime would skip DEL, and leak the pod's address.
+		return nil, refuse(types.ErrTryAgainLater,
+			"the API server has no pod %s with the UID %q on this node", name, named.UID)
+	case err != nil:
+		return nil, decline("the agent cannot read %s from the API server: %v", name, err)
+	}
+
+	p, err := s.pods.lock(ctx, string(obj.UID))
+	if err != nil {
+		return nil, refuse(types.ErrTryAgainLater, "the agent is still busy with %s", name)
+	}
+	// It may have changed while we waited for the lock.
+	if !s.reconciler.refresh(p) {
+		s.pods.unlock(p)
+		return nil, refuse(types.ErrTryAgainLater, "the pod %s has been deleted", name)
+	}
+	return p, message.Reply{}
+}
+
+// lookUp leaves the API server off the path of a start whenever the cache can be trusted.
+func (s *server) lookUp(ctx context.Context, named message.Sandbox) (*kube.Pod, error) {
+	cache := s.reconciler.cache
+	obj, namespace := s.cached(named)
+	// A StatefulSet reuses names, so without a UID the cache proves nothing.
+	known := obj != nil && named.UID != ""
+	if known {
+		// A stale cache may put a pod into the mesh. Only if the server is away may it leave one out.
+		if cache.Fresh() || s.reconciler.forNewSandbox(obj, namespace).Mode != mesh.None {
+			return obj, nil
+		}
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, recheckTimeout)
+		defer cancel()
+	}
+
+	err := cache.Refresh(ctx, named.Namespace, named.Name)
+	if err != nil && (!known || errors.Is(err, kube.ErrNoPod)) {
+		return nil, err
+	}
+	if obj, _ = s.cached(named); obj == nil {
+		return nil, kube.ErrNoPod
+	}
+	return obj, nil
+}
+
+// cached returns a sandbox's pod and namespace, or neither.
+func (s *server) cached(named message.Sandbox) (*kube.Pod, *kube.Namespace) {
+	cache := s.reconciler.cache
+	obj, namespace := cache.PodNamed(named.Namespace, named.Name), cache.Namespace(named.Namespace)
+	if obj == nil || namespace == nil || !obj.Mesh().Is(named.UID) {
+		return nil, nil
+	}
+	return obj, namespace
 }

@@ -51,15 +51,15 @@ func parse(args *skel.CmdArgs) (*call, error) {
 	c.ExcludeNamespaces = append(c.ExcludeNamespaces, c.Kubernetes.ExcludeNamespaces...)
 	c.Kubernetes.Kubeconfig = cmp.Or(c.Kubernetes.Kubeconfig, filepath.Join(c.RunDir, netconf.Kubeconfig))
 
-	// The library's parser refuses the empty and repeated pairs that Multus can send.
-	pairs := map[string]string{}
-	for pair := range strings.SplitSeq(args.Args, ";") {
-		if key, value, _ := strings.Cut(pair, "="); value != "" {
-			pairs[strings.TrimSpace(key)] = strings.TrimSpace(value)
-		}
+	pairs := parseArgs(args.Args)
+	c.sandbox = agentapi.Sandbox{
+		Namespace:   pairs["K8S_POD_NAMESPACE"],
+		Name:        pairs["K8S_POD_NAME"],
+		UID:         pairs["K8S_POD_UID"],
+		ContainerID: args.ContainerID,
+		Network:     c.Name,
+		Path:        args.Netns,
 	}
-	c.sandbox = agentapi.Sandbox{Namespace: pairs["K8S_POD_NAMESPACE"], Name: pairs["K8S_POD_NAME"], UID: pairs["K8S_POD_UID"],
-		ContainerID: args.ContainerID, Network: c.Name, Path: args.Netns}
 
 	if err != nil {
 		return c, fail(types.ErrDecodingFailure, "reading the network config: %v", err)
@@ -73,40 +73,71 @@ func parse(args *skel.CmdArgs) (*call, error) {
 	return c, nil
 }
 
+// parseArgs reads CNI_ARGS. The library's parser refuses the empty and repeated pairs that Multus can send.
+func parseArgs(args string) map[string]string {
+	pairs := map[string]string{}
+	for pair := range strings.SplitSeq(args, ";") {
+		key, value, _ := strings.Cut(pair, "=")
+		if value != "" {
+			pairs[strings.TrimSpace(key)] = strings.TrimSpace(value)
+		}
+	}
+	return pairs
+}
+
 // readPrevResult keeps every key, since other plugins hide state there. A Multus delegate gets no
 // prevResult, and must invent nothing.
 func (c *call) readPrevResult() (err error) {
+	if c.PrevResult == nil {
+		c.PrevResult = map[string]json.RawMessage{}
+	}
 	want := cmp.Or(c.CNIVersion, "0.1.0")
 	var have string
-	if _ = json.Unmarshal(c.PrevResult["cniVersion"], &have); have == "" {
-		if have = want; c.PrevResult == nil {
-			c.PrevResult = map[string]json.RawMessage{}
-		}
+	_ = json.Unmarshal(c.PrevResult["cniVersion"], &have)
+	if have == "" {
+		have = want
 		c.PrevResult["cniVersion"], _ = json.Marshal(want)
 	}
-	if raw, ok := c.PrevResult["ips"]; ok {
-		var ips []struct{ Address netip.Prefix }
-		if err := json.Unmarshal(raw, &ips); err != nil {
-			return err
-		}
-		for _, ip := range ips {
-			if addr := ip.Address.Addr(); addr.IsGlobalUnicast() && !slices.Contains(c.sandbox.IPs, addr) {
-				c.sandbox.IPs = append(c.sandbox.IPs, addr)
-			}
-		}
-	}
-	if c.result, err = json.Marshal(c.PrevResult); err != nil || have == want {
+	if c.sandbox.IPs, err = addressesIn(c.PrevResult["ips"]); err != nil {
 		return err
 	}
-	result, err := create.Create(have, c.result)
-	if err == nil {
-		result, err = result.GetAsVersion(want)
-	}
-	if err == nil {
-		c.result, err = json.Marshal(result)
+	c.result, err = json.Marshal(c.PrevResult)
+	if err == nil && have != want {
+		c.result, err = convert(c.result, have, want)
 	}
 	return err
 }
+
+func addressesIn(ips json.RawMessage) (addrs []netip.Addr, err error) {
+	if ips == nil {
+		return nil, nil
+	}
+	var entries []struct{ Address netip.Prefix }
+	if err := json.Unmarshal(ips, &entries); err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		addr := entry.Address.Addr()
+		if addr.IsGlobalUnicast() && !slices.Contains(addrs, addr) {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs, nil
+}
+
+func convert(result []byte, from, to string) ([]byte, error) {
+	parsed, err := create.Create(from, result)
+	if err != nil {
+		return nil, err
+	}
+	converted, err := parsed.GetAsVersion(to)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(converted)
+}
+
+func (c *call) podName() string { return c.sandbox.Namespace + "/" + c.sandbox.Name }
 
 // ignored reports that the sandbox is no pod, or is in an excluded namespace.
 func (c *call) ignored() bool {

@@ -57,10 +57,12 @@ func limitStdin() ([]byte, *types.Error) {
 	}
 	input, err := io.ReadAll(io.LimitReader(os.Stdin, netconf.MaxSize+1))
 	if len(input) > netconf.MaxSize {
-		return nil, fail(types.ErrInvalidNetworkConfig, "the network config is larger than the limit of %d bytes", netconf.MaxSize)
+		return nil, fail(types.ErrInvalidNetworkConfig,
+			"the network config is larger than the limit of %d bytes", netconf.MaxSize)
 	}
 	fd, createErr := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
-	if err = errors.Join(err, createErr); err == nil {
+	err = errors.Join(err, createErr)
+	if err == nil {
 		os.Stdin = os.NewFile(uintptr(fd), "config")
 		_, err = os.Stdin.WriteAt(input, 0)
 	}

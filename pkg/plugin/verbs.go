@@ -20,19 +20,21 @@ const (
 	// verbTimeout ends the search for somebody who can decide.
 	verbTimeout  = 9500 * time.Millisecond
 	briefTimeout = 2 * time.Second
+	logTimeout   = 200 * time.Millisecond
 )
 
 func (c *call) add() error {
-	if err := c.ask(agentapi.Add); err != nil {
+	if err := c.ask(agentapi.Add, c.addAlone); err != nil {
 		return err
 	}
 	_, err := os.Stdout.Write(c.result)
 	return err
 }
 
-func (c *call) check() error { return c.ask(agentapi.Check) }
+func (c *call) check() error { return c.ask(agentapi.Check, c.checkAlone) }
 
-func (c *call) ask(op agentapi.Op) error {
+// ask hands the sandbox to the agent. If that cannot answer, alone is given the reason.
+func (c *call) ask(op agentapi.Op, alone func(ns *netns.NS, noAgent error) error) error {
 	if c.ignored() {
 		return nil
 	}
@@ -41,17 +43,31 @@ func (c *call) ask(op agentapi.Op) error {
 		return fail(types.ErrInvalidNetNS, "CNI_NETNS: %v", err)
 	}
 	defer ns.Close()
-	reply, err := agentapi.Call(c.RunDir, c.started.Add(agentTimeout), agentapi.Request{Op: op, Sandbox: c.sandbox}, ns)
-	if err == nil && reply.Declined {
-		err = errors.New(reply.Error)
+	request := agentapi.Request{Op: op, Sandbox: c.sandbox}
+	reply, noAgent := agentapi.Call(c.RunDir, c.started.Add(agentTimeout), request, ns)
+	switch {
+	case noAgent == nil && !reply.Declined:
+		c.agentKnows = true
+		return failureOf(reply)
+	case c.settings().IsOwn(c.sandbox.Namespace, c.sandbox.Name):
+		return nil
+	case noAgent == nil:
+		noAgent = errors.New(reply.Error)
+	case isUninstalled():
+		return nil
 	}
-	if err != nil {
-		return c.alone(op, ns, err)
+	return alone(ns, noAgent)
+}
+
+func failureOf(reply agentapi.Reply) error {
+	switch {
+	case reply.Error == "":
+		return nil
+	case reply.Code == types.ErrUnknownContainer:
+		// An older agent may say so, and the runtime would then skip DEL and leak the pod's address.
+		return fail(types.ErrTryAgainLater, "%s", reply.Error)
 	}
-	if c.agentKnows = true; reply.Error != "" {
-		return fail(reply.Code, "%s", reply.Error)
-	}
-	return nil
+	return fail(reply.Code, "%s", reply.Error)
 }
 
 func openPodNamespace(path string) (*netns.NS, error) {
@@ -77,7 +93,14 @@ func del(args *skel.CmdArgs) error {
 	}
 	ns, _ := openPodNamespace(c.sandbox.Path)
 	defer ns.Close()
-	_, _ = agentapi.Call(c.RunDir, c.started.Add(briefTimeout), agentapi.Request{Op: agentapi.Del, Sandbox: c.sandbox}, ns)
+	request := agentapi.Request{Op: agentapi.Del, Sandbox: c.sandbox}
+	_, noAgent := agentapi.Call(c.RunDir, c.started.Add(briefTimeout), request, ns)
+	if noAgent == nil || !isUninstalled() {
+		return nil
+	}
+	if err := c.forget(); err != nil {
+		c.log(fmt.Sprintf("cannot take the pod's address out of the node's probe rule: %v", err))
+	}
 	return nil
 }
 
@@ -94,7 +117,8 @@ func (c *call) gc() error {
 // log puts a line into the agent's log, or else on stderr.
 func (c *call) log(message string) {
 	req := agentapi.Request{Op: agentapi.Log, Sandbox: c.sandbox, Message: message}
-	if _, err := agentapi.Call(c.RunDir, time.Now().Add(200*time.Millisecond), req, nil); err != nil && c.LogLevel != "none" {
-		fmt.Fprintf(os.Stderr, "istio-cni: pod=%q msg=%q\n", c.sandbox.Namespace+"/"+c.sandbox.Name, message)
+	_, noAgent := agentapi.Call(c.RunDir, time.Now().Add(logTimeout), req, nil)
+	if noAgent != nil && c.LogLevel != "none" {
+		fmt.Fprintf(os.Stderr, "istio-cni: pod=%q msg=%q\n", c.podName(), message)
 	}
 }

@@ -107,14 +107,18 @@ func (c *conn) receive(into proto.Message, timeout time.Duration) error {
 // exchange returns ztunnel's refusal, or an error that ends the connection.
 func (c *conn) exchange(req *zdspb.Request, ns *netns.NS) (refusal, err error) {
 	packet, err := proto.Marshal(req)
-	if err = errors.Join(err, c.socket.SetWriteDeadline(time.Now().Add(answerTimeout))); err != nil {
+	if err != nil {
+		return nil, err
+	}
+	if err := c.socket.SetWriteDeadline(time.Now().Add(answerTimeout)); err != nil {
 		return nil, err
 	}
 	if err := unixsock.Send(c.socket, packet, ns); err != nil {
 		return nil, err
 	}
 	var resp zdspb.Response
-	switch err := c.receive(&resp, answerTimeout); {
+	err = c.receive(&resp, answerTimeout)
+	switch {
 	case err != nil:
 		return nil, err
 	case resp.GetAck() == nil:
@@ -137,10 +141,8 @@ func (s *Server) talk(c *conn) error {
 		return fmt.Errorf("during its snapshot: %w", err)
 	}
 	for {
-		for uid, ok := s.next(c); ok; uid, ok = s.next(c) {
-			if err := s.sync(c, uid); err != nil {
-				return err
-			}
+		if err := s.syncQueued(c); err != nil {
+			return err
 		}
 		select {
 		case <-c.wake:
@@ -155,17 +157,18 @@ func (s *Server) talk(c *conn) error {
 
 func (s *Server) snapshot(c *conn) error {
 	s.update(func() {
-		s.conns, c.queue, s.lastHello = append(s.conns, c), slices.Collect(maps.Keys(s.want)), time.Now()
+		s.conns = append(s.conns, c)
+		s.lastHello = time.Now()
+		c.queue = slices.Collect(maps.Keys(s.want))
 	})
 	// The queue takes in what changes meanwhile, so a sandbox that is replaced is still named.
-	for uid, ok := s.next(c); ok; uid, ok = s.next(c) {
-		if err := s.sync(c, uid); err != nil {
-			return err
-		}
-	}
-	refusal, err := c.exchange(&zdspb.Request{Payload: &zdspb.Request_SnapshotSent{SnapshotSent: &zdspb.SnapshotSent{}}}, nil)
-	if err = errors.Join(refusal, err); err != nil {
+	if err := s.syncQueued(c); err != nil {
 		return err
+	}
+	sent := &zdspb.Request{Payload: &zdspb.Request_SnapshotSent{SnapshotSent: &zdspb.SnapshotSent{}}}
+	refusal, err := c.exchange(sent, nil)
+	if refusal != nil || err != nil {
+		return errors.Join(refusal, err)
 	}
 	s.update(func() {
 		c.synced = true
@@ -174,10 +177,25 @@ func (s *Server) snapshot(c *conn) error {
 	return nil
 }
 
+// syncQueued returns when the connection's queue is empty.
+func (s *Server) syncQueued(c *conn) error {
+	for {
+		uid, ok := s.next(c)
+		if !ok {
+			return nil
+		}
+		if err := s.sync(c, uid); err != nil {
+			return err
+		}
+	}
+}
+
 func (s *Server) next(c *conn) (uid string, ok bool) {
 	s.update(func() {
-		if c.busy = len(c.queue) > 0; c.busy {
-			uid, ok, c.queue = c.queue[0], true, c.queue[1:]
+		c.busy = len(c.queue) > 0
+		if c.busy {
+			uid, ok = c.queue[0], true
+			c.queue = c.queue[1:]
 		}
 	})
 	return uid, ok
@@ -185,34 +203,24 @@ func (s *Server) next(c *conn) (uid string, ok bool) {
 
 // sync sends the one request, if any, that brings this ztunnel in step for a workload.
 func (s *Server) sync(c *conn, uid string) error {
-	s.mu.Lock()
-	w, wanted := s.want[uid]
-	has, known := c.has[uid]
-	synced, takesAdds := c.synced, !c.synced || s.active() == c
-	s.mu.Unlock()
-
-	var req zdspb.Request
-	var ns *netns.NS
-	switch {
-	case wanted && w.NS != nil && takesAdds && (has.ns != w.NS || has.due()):
-		identity := &zdspb.Identity{Name: w.Name, Namespace: w.Namespace, ServiceAccount: w.ServiceAccount}
-		req.Payload, ns = &zdspb.Request_Add{Add: &zdspb.Add{Uid: uid, Identity: identity}}, w.NS
-	case wanted && w.NS == nil && !known && !synced:
-		req.Payload = &zdspb.Request_Keep{Keep: &zdspb.Keep{Uid: uid}}
-	case known && (!wanted || w.NS != nil && has.ns != nil && has.ns != w.NS):
-		req.Payload = &zdspb.Request_Del{Del: &zdspb.Del{Uid: uid}}
-	default:
+	request, ns := s.requestFor(c, uid)
+	if request == nil {
 		return nil
 	}
-	refusal, err := c.exchange(&req, ns)
+	refusal, err := c.exchange(request, ns)
 	if errors.Is(err, os.ErrClosed) {
 		// Nothing was sent. The workload has changed since we read it, so it is in the queue again.
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
+
+	var synced bool
 	s.update(func() {
-		if c.has[uid] = (outcome{ns, refusal, time.Now()}); req.GetDel() != nil {
+		synced = c.synced
+		c.has[uid] = outcome{ns, refusal, time.Now()}
+		if request.GetDel() != nil {
 			delete(c.has, uid)
 		}
 	})
@@ -220,4 +228,25 @@ func (s *Server) sync(c *conn, uid string) error {
 		s.answered(uid)
 	}
 	return nil
+}
+
+// requestFor returns nil if the connection is in step. Only an add has a namespace.
+func (s *Server) requestFor(c *conn, uid string) (*zdspb.Request, *netns.NS) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w, wanted := s.want[uid]
+	has, known := c.has[uid]
+	takesAdds := !c.synced || s.active() == c
+	hasOtherSandbox := w.NS != nil && has.ns != nil && has.ns != w.NS
+
+	switch {
+	case w.NS != nil && takesAdds && (has.ns != w.NS || has.due()):
+		identity := &zdspb.Identity{Name: w.Name, Namespace: w.Namespace, ServiceAccount: w.ServiceAccount}
+		return &zdspb.Request{Payload: &zdspb.Request_Add{Add: &zdspb.Add{Uid: uid, Identity: identity}}}, w.NS
+	case wanted && w.NS == nil && !known && !c.synced:
+		return &zdspb.Request{Payload: &zdspb.Request_Keep{Keep: &zdspb.Keep{Uid: uid}}}, nil
+	case known && (!wanted || hasOtherSandbox):
+		return &zdspb.Request{Payload: &zdspb.Request_Del{Del: &zdspb.Del{Uid: uid}}}, nil
+	}
+	return nil, nil
 }

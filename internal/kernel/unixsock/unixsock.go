@@ -2,14 +2,7 @@
 package unixsock
 
 import (
-	"context"
-	"errors"
-	"io/fs"
 	"net"
-	"os"
-	"path/filepath"
-	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,61 +25,16 @@ func Send(conn *net.UnixConn, data []byte, ns *netns.NS) error {
 	return err
 }
 
-// Listener is a socket that only its owner may connect to.
-type Listener struct {
-	addr     *net.UnixAddr
-	listener *net.UnixListener
-}
-
-// Listen replaces whatever socket is at path. The directory stays, since other pods mount it.
-func Listen(network, path string) (*Listener, error) {
-	l := &Listener{addr: &net.UnixAddr{Net: network, Name: path}}
-	return l, l.bind()
-}
-
-func (l *Listener) bind() error {
-	if err := os.MkdirAll(filepath.Dir(l.addr.Name), 0o755); err != nil {
-		return err
-	}
-	if err := os.Remove(l.addr.Name); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	listener, err := net.ListenUnix(l.addr.Net, l.addr)
+// PeerGone reports that the other end has closed the connection, so that nobody waits for an answer.
+func PeerGone(conn *net.UnixConn) bool {
+	raw, err := conn.SyscallConn()
 	if err != nil {
-		return err
+		return true
 	}
-	// By the time we exit, the path may be our successor's.
-	listener.SetUnlinkOnClose(false)
-	if l.listener != nil {
-		_ = l.listener.Close()
-	}
-	l.listener = listener
-	return os.Chmod(l.addr.Name, 0o600)
-}
-
-// Serve runs handle for each connection and closes the connection afterwards. If the socket's file
-// is deleted, as a departing Istio agent does, it binds again. It returns when ctx is done and
-// every handler has returned.
-func (l *Listener) Serve(ctx context.Context, handle func(context.Context, *net.UnixConn)) {
-	var handlers sync.WaitGroup
-	defer handlers.Wait()
-	for ctx.Err() == nil {
-		listener := l.listener
-		stop := context.AfterFunc(ctx, func() { _ = listener.Close() })
-		_ = listener.SetDeadline(time.Now().Add(2 * time.Second))
-		conn, err := listener.AcceptUnix()
-		stop()
-		if err == nil {
-			handlers.Go(func() {
-				defer func() { _ = conn.Close() }()
-				defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-				handle(ctx, conn)
-			})
-		} else if _, missing := os.Lstat(l.addr.Name); missing != nil && ctx.Err() == nil {
-			_ = l.bind() // and after a failure, again in two seconds
-		} else if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
-			time.Sleep(100 * time.Millisecond)
-		}
-	}
-	_ = l.listener.Close()
+	poll := []unix.PollFd{{}}
+	err = raw.Control(func(fd uintptr) {
+		poll[0].Fd = int32(fd)
+		_, _ = unix.Poll(poll, 0)
+	})
+	return err != nil || poll[0].Revents&unix.POLLHUP != 0
 }

@@ -2,119 +2,159 @@ package kube
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"log/slog"
 	"maps"
 	"sync"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/client-go/tools/cache"
 )
 
-const uidIndex = "uid"
+// Change is what happened to a pod, as Istio's metric names it.
+type Change string
+
+// The changes. A pod is also updated when its namespace's labels change.
+const (
+	Added   Change = "add"
+	Updated Change = "update"
+	Deleted Change = "delete"
+)
+
+// ErrNoPod says that the API server has no such pod on this node.
+var ErrNoPod = errors.New("no such pod on this node")
 
 // Cache holds this node's pods, and the labels of all namespaces.
 type Cache struct {
-	pods, namespaces cache.SharedIndexInformer
+	client     *Client
+	changed    func(uid string, change Change)
+	pods       *feed[*Pod]
+	namespaces *feed[*Namespace]
 }
 
-// NewCache returns a cache that calls changed with the UID of each pod that changes, or whose
-// namespace's labels do. The kind is add, update or delete.
-func (c *Client) NewCache(changed func(uid, kind string)) (*Cache, error) {
-	k := &Cache{
-		pods: cache.NewSharedIndexInformer(cache.NewListWatchFromClient(c.rest, "pods", "", c.onThisNode()), &Pod{}, 0, cache.Indexers{
-			cache.NamespaceIndex: cache.MetaNamespaceIndexFunc,
-			uidIndex:             func(pod any) ([]string, error) { return []string{uidOf(pod)}, nil },
-		}),
-		namespaces: cache.NewSharedIndexInformer(cache.NewListWatchFromClient(c.rest, "namespaces", "", fields.Everything()), &Namespace{}, 0, nil),
-	}
-	_, podErr := k.pods.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: func(pod any) { changed(uidOf(pod), "add") },
-		UpdateFunc: func(old, pod any) {
-			// After a gap in the watch, a pod that was replaced under the same name looks like an update.
-			if uidOf(old) != uidOf(pod) {
-				changed(uidOf(old), "delete")
-			}
-			changed(uidOf(pod), "update")
+// NewCache returns a cache that keeps the namespace labels with these keys. It calls changed, which
+// must not block, for each pod that changes.
+func (c *Client) NewCache(log *slog.Logger, labelKeys []string, changed func(uid string, change Change)) *Cache {
+	k := &Cache{client: c, changed: changed}
+	k.pods = &feed[*Pod]{
+		client:        c.rest,
+		log:           log,
+		resource:      "pods",
+		fieldSelector: fields.OneTermEqualSelector("spec.nodeName", c.node).String(),
+		store:         newStore(k.podChanged),
+		decode: func(data []byte) (*Pod, error) {
+			var pod Pod
+			err := json.Unmarshal(data, &pod)
+			pod.trim()
+			return &pod, err
 		},
-		DeleteFunc: func(pod any) { changed(uidOf(pod), "delete") },
-	})
-	relabelled := func(namespace any) {
-		pods, _ := k.pods.GetIndexer().ByIndex(cache.NamespaceIndex, namespace.(*Namespace).Name)
-		for _, pod := range pods {
-			changed(uidOf(pod), "update")
+	}
+	k.namespaces = &feed[*Namespace]{
+		client:   c.rest,
+		log:      log,
+		resource: "namespaces",
+		store:    newStore(k.namespaceChanged),
+		decode: func(data []byte) (*Namespace, error) {
+			var namespace Namespace
+			err := json.Unmarshal(data, &namespace)
+			namespace.trim(labelKeys)
+			return &namespace, err
+		},
+	}
+	return k
+}
+
+func (k *Cache) podChanged(before, after *Pod) {
+	if before != nil && after != nil && before.UID == after.UID {
+		k.changed(string(after.UID), Updated)
+		return
+	}
+	// After a gap in the watch, a pod can have been replaced under the same name.
+	if before != nil {
+		k.changed(string(before.UID), Deleted)
+	}
+	if after != nil {
+		k.changed(string(after.UID), Added)
+	}
+}
+
+func (k *Cache) namespaceChanged(before, after *Namespace) {
+	// The agent looks at every pod after the first list.
+	if after == nil || !k.namespaces.store.hasListed() || before != nil && maps.Equal(before.Labels, after.Labels) {
+		return
+	}
+	for _, pod := range k.Pods() {
+		if pod.Namespace == after.Name {
+			k.changed(string(pod.UID), Updated)
 		}
 	}
-	_, namespaceErr := k.namespaces.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: relabelled,
-		UpdateFunc: func(old, namespace any) {
-			if !maps.Equal(old.(*Namespace).Labels, namespace.(*Namespace).Labels) {
-				relabelled(namespace)
-			}
-		},
-	})
-	return k, errors.Join(podErr, namespaceErr, k.pods.SetTransform(trim), k.namespaces.SetTransform(trim))
-}
-
-func trim(object any) (any, error) {
-	switch o := object.(type) {
-	case *Pod:
-		o.trim()
-	case *Namespace:
-		o.ObjectMeta = metav1.ObjectMeta{Name: o.Name, ResourceVersion: o.ResourceVersion, Labels: o.Labels}
-	}
-	return object, nil
-}
-
-func uidOf(object any) string {
-	if last, ok := object.(cache.DeletedFinalStateUnknown); ok {
-		object = last.Obj
-	}
-	if pod, ok := object.(*Pod); ok {
-		return string(pod.UID)
-	}
-	return ""
 }
 
 // Run keeps the cache current until ctx is done.
 func (k *Cache) Run(ctx context.Context) {
-	var informers sync.WaitGroup
-	informers.Go(func() { k.pods.RunWithContext(ctx) })
-	k.namespaces.RunWithContext(ctx)
-	informers.Wait()
+	var running sync.WaitGroup
+	running.Go(func() { k.pods.run(ctx) })
+	k.namespaces.run(ctx)
+	running.Wait()
 }
 
-// WaitForSync reports whether the cache was filled before ctx was done.
-func (k *Cache) WaitForSync(ctx context.Context) bool {
-	return cache.WaitFor(ctx, "", k.pods.HasSyncedChecker(), k.namespaces.HasSyncedChecker())
-}
-
-// Pod returns the pod with this UID, or nil.
-func (k *Cache) Pod(uid string) *Pod {
-	if pods, _ := k.pods.GetIndexer().ByIndex(uidIndex, uid); len(pods) > 0 {
-		return pods[0].(*Pod)
+// WaitForList reports whether the cache was filled before ctx was done.
+func (k *Cache) WaitForList(ctx context.Context) bool {
+	for _, listed := range []chan struct{}{k.pods.store.listed, k.namespaces.store.listed} {
+		select {
+		case <-listed:
+		case <-ctx.Done():
+			return false
+		}
 	}
+	return true
+}
+
+// Connected reports that both watches are open.
+func (k *Cache) Connected() bool { return k.pods.store.connected() && k.namespaces.store.connected() }
+
+// Fresh reports that both watches are open, and have had time to catch up. A cache that is not
+// fresh must not be the reason why a pod starts outside the mesh.
+func (k *Cache) Fresh() bool { return k.pods.store.fresh() && k.namespaces.store.fresh() }
+
+// Refresh reads a pod and its namespace from the API server into the cache.
+func (k *Cache) Refresh(ctx context.Context, namespace, name string) error {
+	var reading sync.WaitGroup
+	var podJSON, namespaceJSON json.RawMessage
+	var namespaceErr error
+	reading.Go(func() {
+		namespaceErr = get(ctx, k.client.rest.Get().Resource("namespaces").Name(namespace), &namespaceJSON)
+	})
+	podErr := get(ctx, k.client.rest.Get().Namespace(namespace).Resource("pods").Name(name), &podJSON)
+	reading.Wait()
+	if apierrors.IsNotFound(podErr) {
+		return ErrNoPod
+	}
+	// The namespace goes in first, so that nobody sees the new pod beside the old labels.
+	if namespaceErr != nil {
+		return namespaceErr
+	}
+	k.namespaces.store.learn(k.namespaces.object(namespaceJSON))
+	if podErr != nil {
+		return podErr
+	}
+	pod := k.pods.object(podJSON)
+	if pod.Spec.NodeName != k.client.node {
+		return ErrNoPod
+	}
+	k.pods.store.learn(pod)
 	return nil
 }
 
+// Pod returns the pod with this UID, or nil.
+func (k *Cache) Pod(uid string) *Pod { return k.pods.store.withUID(uid) }
+
 // PodNamed returns the pod with this name, or nil.
-func (k *Cache) PodNamed(namespace, name string) *Pod {
-	object, _, _ := k.pods.GetStore().GetByKey(namespace + "/" + name)
-	pod, _ := object.(*Pod)
-	return pod
-}
+func (k *Cache) PodNamed(namespace, name string) *Pod { return k.pods.store.named(namespace, name) }
 
 // Pods returns all of the node's pods.
-func (k *Cache) Pods() (pods []*Pod) {
-	for _, pod := range k.pods.GetStore().List() {
-		pods = append(pods, pod.(*Pod))
-	}
-	return pods
-}
+func (k *Cache) Pods() []*Pod { return k.pods.store.all() }
 
 // Namespace returns the namespace with this name, or nil.
-func (k *Cache) Namespace(name string) *Namespace {
-	object, _, _ := k.namespaces.GetStore().GetByKey(name)
-	namespace, _ := object.(*Namespace)
-	return namespace
-}
+func (k *Cache) Namespace(name string) *Namespace { return k.namespaces.store.named("", name) }

@@ -11,28 +11,44 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 
 	"istio-cni/internal/kernel/netns"
-	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/redirect"
+	"istio-cni/internal/pure/message"
+	"istio-cni/internal/pure/rules"
 )
 
 // version rises only when older releases could misread a record. Every version must stay readable.
 const version = 1
+
+// abandoned is the age at which no writer can still be about to rename a temporary file.
+const abandoned = 5 * time.Second
 
 // Record describes a pod's current sandbox.
 type Record struct {
 	Version int `json:"version"`
 	// Boot is the kernel's boot id. After a reboot, a path and an inode can be another pod's.
 	Boot string `json:"boot"`
-	agentapi.Sandbox
+	message.Sandbox
 	NS netns.ID `json:"ns"`
 	// Sidecar is the capture that was fixed when the sandbox was added.
-	Sidecar *redirect.Sidecar `json:"sidecar,omitempty"`
+	Sidecar *rules.Sidecar `json:"sidecar,omitempty"`
 	// Ambient says that the sandbox may hold ambient rules.
 	Ambient bool `json:"ambient,omitempty"`
+	// AmbientCapture lets an agent heal those rules without the API server. Older records lack it.
+	AmbientCapture *rules.Ambient `json:"ambientCapture,omitempty"`
+	// Writer is the release that last wrote the rules.
+	Writer string `json:"writer,omitempty"`
 	// Guessed says that it was found by its address alone, and may be another pod's.
 	Guessed bool `json:"guessed,omitempty"`
+}
+
+// Enrolled reports that the sandbox was put into the mesh.
+func (r *Record) Enrolled() bool { return r.Ambient || r.Sidecar != nil }
+
+// Capture returns what the sandbox's rules were written for, as far as the record says.
+func (r *Record) Capture() rules.Capture {
+	return rules.Capture{Sidecar: r.Sidecar, Ambient: r.AmbientCapture}
 }
 
 // Store is the records of one run directory, by the pod's UID in the API.
@@ -80,7 +96,8 @@ func (s Store) Load(uid string) (*Record, error) {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", s.path(uid), err)
 	case r.Version != version:
-		return nil, fmt.Errorf("%s has format version %d, and this release reads version %d", s.path(uid), r.Version, version)
+		return nil, fmt.Errorf("%s has format version %d, and this release reads version %d",
+			s.path(uid), r.Version, version)
 	case r.Boot != boot():
 		return nil, nil
 	}
@@ -99,4 +116,18 @@ func (s Store) UIDs() (uids []string) {
 		}
 	}
 	return uids
+}
+
+// RemoveLeftovers deletes the temporary files of writers that were killed.
+func (s Store) RemoveLeftovers() {
+	entries, _ := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), ".json.tmp") {
+			continue
+		}
+		info, err := entry.Info()
+		if err == nil && time.Since(info.ModTime()) > abandoned {
+			_ = os.Remove(filepath.Join(s.dir, entry.Name()))
+		}
+	}
 }

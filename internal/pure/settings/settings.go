@@ -6,16 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
-	"os"
 	"path/filepath"
-	"strings"
+	"slices"
 
-	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"istio-cni/internal/pure/annotation"
 	"istio-cni/internal/pure/netconf"
 	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
@@ -23,25 +19,29 @@ import (
 
 // Where the DaemonSet mounts things.
 const (
-	HostProc       = "/host/proc"
-	HostRoot       = HostProc + "/1/root"
-	HostNetns      = "/host/var/run/netns"
-	HostBin        = "/host/opt/cni/bin"
-	Plugin         = "/opt/cni/bin/" + netconf.Type
-	ServiceAccount = "/var/run/secrets/kubernetes.io/serviceaccount"
+	HostProc        = "/host/proc"
+	HostRoot        = HostProc + "/1/root"
+	HostXtablesLock = HostRoot + "/run/xtables.lock"
+	HostNetns       = "/host/var/run/netns"
+	HostBin         = "/host/opt/cni/bin"
+	Plugin          = "/opt/cni/bin/" + netconf.Type
+	ServiceAccount  = "/var/run/secrets/kubernetes.io/serviceaccount"
 )
 
 // Settings are all of the agent's settings.
 type Settings struct {
-	Node, Namespace string
-	RunDir          string
-	Mesh            mesh.Settings
-	Backend         rules.Preference
-	Install         Install
-	Repair          Repair
-	Log             Log
+	Node string
+	// Namespace and PodName are those of the agent's own pod.
+	Namespace, PodName string
+	RunDir             string
+	Mesh               mesh.Settings
+	Backend            rules.Preference
+	Install            Install
+	Repair             Repair
+	Log                Log
 
 	ZtunnelSocket      string
+	ProtectRules       bool
 	BranchENI          bool
 	AlwaysUninstall    bool
 	ReleaseOnUninstall bool
@@ -51,6 +51,7 @@ type Settings struct {
 	MetricsHost        string
 	MetricsPort        uint16
 	HealthPort         uint16
+	InspectPort        uint16
 }
 
 // Install says what to put on the host.
@@ -105,109 +106,11 @@ func (r Repair) Mode() RepairMode {
 	return RepairOff
 }
 
-// MeshFlags defines the flags that the decision depends on.
-func MeshFlags(f *pflag.FlagSet, m *mesh.Settings, ambient bool) {
-	m.Probe = rules.DefaultProbeSource()
-	f.BoolVar(&m.Ambient, "ambient-enabled", ambient, "capture the pods that the selectors choose, for ztunnel")
-	parsed(f, &m.Selectors, "ambient-enablement-selector", "", selectors, "YAML list of podSelector and namespaceSelector pairs; unset, the istio.io/dataplane-mode label decides")
-	f.BoolVar(&m.DNSCapture, "ambient-dns-capture", true, "send the DNS queries of ambient pods to ztunnel")
-	f.BoolVar(&m.IPv6, "ambient-ipv6", true, "capture the IPv6 traffic of ambient pods")
-	parsed(f, &m.ExcludeNamespaces, "exclude-namespaces", "kube-system", names, "namespaces whose pods are never captured, separated by commas")
-	parsed(f, &m.Probe.IPv4, "host-probe-snat-ip", m.Probe.IPv4.String(), address(netip.Addr.Is4, "IPv4"), "IPv4 source of the node's connections to ambient pods")
-	parsed(f, &m.Probe.IPv6, "host-probe-snat-ipv6", m.Probe.IPv6.String(), address(netip.Addr.Is6, "IPv6"), "IPv6 source of the node's connections to ambient pods")
-}
-
-// RunDirFlag defines the flag that says where the agent's socket is.
-func RunDirFlag(f *pflag.FlagSet, dir *string) {
-	f.StringVar(dir, "cni-agent-run-dir", netconf.DefaultRunDir, "directory of the agent's socket, records and kubeconfig; the same path on the host")
-}
-
-// Flags defines all of the agent's flags.
-func (s *Settings) Flags(f *pflag.FlagSet) {
-	MeshFlags(f, &s.Mesh, false)
-	RunDirFlag(f, &s.RunDir)
-	f.StringVar(&s.Node, "node-name", "", "name of this node; required")
-	f.StringVar(&s.Namespace, "pod-namespace", "istio-system", "namespace of the agent's DaemonSet")
-	optionalBool(f, &s.Backend.Native, "native-nftables", "true for nftables, false for iptables; unset, nftables where the kernel has it")
-	f.StringVar(&s.Backend.Flavour, "force-iptables-binary", "", "legacy or nft; unset, legacy only if the node has legacy rules")
-	f.StringVar(&s.ZtunnelSocket, "ztunnel-uds-address", "/var/run/ztunnel/ztunnel.sock", "socket that ztunnel connects to")
-	f.BoolVar(&s.BranchENI, "ambient-enable-aws-branch-eni-probe", true, "keep probes local for EKS pods with security groups")
-	f.BoolVar(&s.AlwaysUninstall, "ambient-disable-safe-upgrade", false, "uninstall on every exit, even during an upgrade")
-	f.BoolVar(&s.ReleaseOnUninstall, "release-pods-on-uninstall", false, "take ambient pods out of the mesh when uninstalling")
-	f.BoolVar(&s.NRI, "nri-enabled", false, "hold back the containers of mesh pods until they are captured")
-	f.StringVar(&s.NRISocket, "nri-socket", "/var/run/nri/nri.sock", "the runtime's NRI socket")
-	f.BoolVar(&s.Untaint, "untaint-node", false, "remove the taint cni.istio.io/not-ready from this node once it can capture pods")
-	f.StringVar(&s.MetricsHost, "monitoring-host", "", "address to serve /metrics on; unset, all")
-	f.Uint16Var(&s.MetricsPort, "monitoring-port", 15014, "port of /metrics; 0 turns it off")
-	f.Uint16Var(&s.HealthPort, "health-port", 8000, "port of /healthz and /readyz")
-	parsed(f, &s.Log.Level, "log_output_level", "info", logLevel, "debug, info, warn, error or none; of scope:level pairs, the most verbose counts")
-	f.BoolVar(&s.Log.JSON, "log_as_json", false, "log in JSON")
-
-	i := &s.Install
-	f.StringVar(&i.ConfDir, "mounted-cni-net-dir", "/host/etc/cni/net.d", "where the node's network configs are mounted")
-	f.StringVar(&i.ConfName, "cni-conf-name", "", "config file to join or, standalone, to write; unset, the one that the runtime uses")
-	f.BoolVar(&i.Chained, "chained-cni-plugin", true, "join the primary config; false writes a standalone config for Multus")
-	f.BoolVar(&i.Owned, "istio-owned-cni-config", false, "leave the primary config alone, and keep a copy with our entry ahead of it")
-	f.StringVar(&i.OwnedName, "istio-owned-cni-config-filename", "02-istio-cni.conflist", "name of that copy")
-	f.BoolVar(&i.DropIn, "cni-drop-in", false, "put our entry in a drop-in file; needs containerd 2.1 or CRI-O 1.33")
-	f.BoolVar(&i.GroupRead, "cni-conf-group-read", false, "let the group read the configs that we write")
-	f.BoolVar(&i.WriteKubeconfig, "write-kubeconfig", true, "give the plugin credentials, so that pods can start while the agent is away")
-	parsed(f, &i.KubeconfigMode, "kubeconfig-mode", "0600", fileMode, "permissions of the kubeconfig")
-	f.StringVar(&i.CAFile, "kube-ca-file", ServiceAccount+"/ca.crt", "CA certificate for the kubeconfig")
-	f.BoolVar(&i.SkipTLSVerify, "skip-tls-verify", false, "let the plugin skip checking the API server's certificate")
-
-	r := &s.Repair
-	f.BoolVar(&r.Enabled, "repair-enabled", true, "act on sidecar pods that started without their rules")
-	optionalBool(f, &r.InPlace, "repair-repair-pods", "capture such pods where they run; unset, true unless another mode is chosen")
-	f.BoolVar(&r.Delete, "repair-delete-pods", false, "otherwise, delete them once their validation fails")
-	f.BoolVar(&r.Label, "repair-label-pods", false, "otherwise, label them once their validation fails")
-	f.StringVar(&r.LabelKey, "repair-broken-pod-label-key", "cni.istio.io/uninitialized", "key of that label")
-	f.StringVar(&r.LabelValue, "repair-broken-pod-label-value", "true", "value of that label")
-	f.StringVar(&r.Annotation, "repair-sidecar-annotation", annotation.SidecarStatus, "repair only pods with this annotation, whose key holds istio.io/")
-	f.StringVar(&r.Container, "repair-init-container-name", "istio-validation", "name of the validation container")
-	f.IntVar(&r.ExitCode, "repair-init-container-exit-code", 126, "its exit code when rules are missing; 0 means any failure")
-	f.StringVar(&r.Message, "repair-init-container-termination-message", "", "its termination message then; unset, any")
-	parsed(f, &r.Labels, "repair-label-selectors", "", func(s string) (labels.Selector, error) { return labels.Parse(s) }, "repair only pods that match this label selector")
-	parsed(f, &r.Fields, "repair-field-selectors", "", fields.ParseSelector, "repair only pods that match this field selector")
-}
-
-// variable returns the name of a flag's variable.
-func variable(flag string) string { return strings.ToUpper(strings.ReplaceAll(flag, "-", "_")) }
-
-// otherSpellings are variables of Istio's chart.
-var otherSpellings = map[string]string{
-	"ISTIO_OWNED_CNI_CONFIG_FILENAME": "ISTIO_OWNED_CNI_CONF_FILENAME",
-	"NODE_NAME":                       "REPAIR_NODE_NAME",
-}
-
-// FromEnvironment gives each flag that was not on the command line its variable's value. An empty
-// variable counts as unset, except that an empty list of namespaces excludes none.
-func FromEnvironment(f *pflag.FlagSet) (err error) {
-	f.VisitAll(func(flag *pflag.Flag) {
-		name := variable(flag.Name)
-		if other := otherSpellings[name]; other != "" && os.Getenv(name) == "" {
-			name = other
-		}
-		value, set := os.LookupEnv(name)
-		if flag.Value.Type() != "yaml" {
-			value = strings.TrimSpace(value)
-		}
-		// Kubernetes sets HEALTH_PORT to a URL if the namespace has a Service named health.
-		if flag.Changed || strings.HasPrefix(value, "tcp://") || flag.Name == "help" || flag.Name == "version" || !set || value == "" && flag.Name != "exclude-namespaces" {
-			return
-		}
-		if failure := flag.Value.Set(value); failure != nil {
-			err = errors.Join(err, fmt.Errorf("%s=%q: %w", name, value, failure))
-		}
-	})
-	return err
-}
-
 // Validate rejects settings that cannot work together.
 func (s *Settings) Validate() error {
 	i := s.Install
 	for _, name := range []string{i.ConfName, i.OwnedName} {
-		if ext := filepath.Ext(name); name != "" && (filepath.Base(name) != name || ext != ".conf" && ext != ".conflist" && ext != ".json") {
+		if name != "" && !isConfigName(name) {
 			return fmt.Errorf("the config file name %q must have no directory, and end in .conf, .conflist or .json", name)
 		}
 	}
@@ -220,4 +123,8 @@ func (s *Settings) Validate() error {
 		return errors.New("CNI_DROP_IN needs CHAINED_CNI_PLUGIN=true and ISTIO_OWNED_CNI_CONFIG=false")
 	}
 	return s.Backend.Validate()
+}
+
+func isConfigName(name string) bool {
+	return filepath.Base(name) == name && slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(name))
 }

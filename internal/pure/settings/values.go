@@ -4,14 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"net/netip"
-	"os"
 	"strconv"
 	"strings"
 	"unicode"
 
 	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/yaml"
 
 	"istio-cni/pkg/mesh"
@@ -81,36 +80,4 @@ func fileMode(text string) (fs.FileMode, error) {
 	return fs.FileMode(mode), nil
 }
 
-// Log says how to log.
-type Log struct {
-	Level slog.Level
-	JSON  bool
-}
-
-// Logger writes to standard error.
-func (l Log) Logger() *slog.Logger {
-	options := &slog.HandlerOptions{Level: l.Level}
-	if l.JSON {
-		return slog.New(slog.NewJSONHandler(os.Stderr, options))
-	}
-	return slog.New(slog.NewTextHandler(os.Stderr, options))
-}
-
-func logLevel(text string) (slog.Level, error) {
-	const silent = slog.LevelError + 4
-	levels := map[string]slog.Level{"trace": slog.LevelDebug, "debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn,
-		"warning": slog.LevelWarn, "error": slog.LevelError, "fatal": silent, "none": silent}
-	items, _ := names(text)
-	if len(items) == 0 {
-		return slog.LevelInfo, nil
-	}
-	lowest := silent
-	for _, item := range items {
-		level, ok := levels[strings.ToLower(item[strings.LastIndex(item, ":")+1:])]
-		if !ok {
-			return 0, fmt.Errorf("%q does not end in debug, info, warn, error or none", item)
-		}
-		lowest = min(lowest, level)
-	}
-	return lowest, nil
-}
+func labelSelector(text string) (labels.Selector, error) { return labels.Parse(text) }

@@ -1,0 +1,104 @@
+package decide
+
+import (
+	"fmt"
+	"strings"
+)
+
+// DaemonSet is what the API server says of the agent's DaemonSet.
+type DaemonSet struct {
+	State DaemonSetState
+	// Image is the one that its next pod would run.
+	Image string
+}
+
+// DaemonSetState says whether the DaemonSet would put a pod on this node.
+type DaemonSetState uint8
+
+// The states.
+const (
+	Unreachable DaemonSetState = iota
+	RunsHere
+	Gone
+	Deleting
+	Deselected
+	Evicted
+	Forbidden
+	// TokenRefused follows the deletion of the service account, and also that of the agent's pod.
+	TokenRefused
+)
+
+// OwnPod is what the agent's watch has seen of its own pod.
+type OwnPod uint8
+
+// What became of the pod.
+const (
+	NeverSeen OwnPod = iota
+	// Exists includes a pod that is terminating.
+	Exists
+	// MayBeDeleted is a pod that the watch saw go, or lost sight of.
+	MayBeDeleted
+)
+
+// ExitFacts are what the agent knows when it is told to stop.
+type ExitFacts struct {
+	// Now is the answer at this moment, and Earlier the last one that told anything.
+	Now, Earlier DaemonSet
+	OwnPod       OwnPod
+	OwnImage     string
+	// AlwaysUninstall is AMBIENT_DISABLE_SAFE_UPGRADE.
+	AlwaysUninstall bool
+	// Displaced says that another agent is already serving the node.
+	Displaced bool
+}
+
+// Departure is how the agent leaves the node.
+type Departure uint8
+
+// The departures.
+const (
+	// Stay leaves everything in place, so that an upgrade opens no gap.
+	Stay Departure = iota
+	// HandBack leaves everything in the form that Istio knows.
+	HandBack
+	Uninstall
+)
+
+// Exit uninstalls only on evidence. In doubt the plugin stays, where it fails closed.
+func Exit(f ExitFacts) (departure Departure, why string) {
+	daemonSet := f.Now
+	forceDeleted := daemonSet.State == TokenRefused && f.OwnPod == MayBeDeleted
+	if daemonSet.State == Unreachable || forceDeleted {
+		daemonSet = f.Earlier
+	}
+	whyNoSuccessor := map[DaemonSetState]string{
+		Gone:         "the DaemonSet is gone",
+		Deleting:     "the DaemonSet is being deleted",
+		Deselected:   "the DaemonSet no longer selects this node",
+		Evicted:      "the node has a taint that the DaemonSet does not tolerate",
+		Forbidden:    "the DaemonSet may not be read",
+		TokenRefused: "the agent's service account is gone",
+	}[daemonSet.State]
+
+	next, own := repository(daemonSet.Image), repository(f.OwnImage)
+	switch {
+	case f.Displaced:
+		return Stay, "another agent has taken over"
+	case whyNoSuccessor != "":
+		return Uninstall, whyNoSuccessor
+	case next != "" && own != "" && next != own:
+		return HandBack, fmt.Sprintf("the DaemonSet now runs %s, and this agent is from %s", next, own)
+	case f.AlwaysUninstall:
+		return Uninstall, "AMBIENT_DISABLE_SAFE_UPGRADE is true"
+	}
+	return Stay, "another agent will follow"
+}
+
+// repository returns an image's name without its tag and digest. A registry's port is no tag.
+func repository(image string) string {
+	image, _, _ = strings.Cut(image, "@")
+	if colon := strings.LastIndex(image, ":"); colon > strings.LastIndex(image, "/") {
+		return image[:colon]
+	}
+	return image
+}

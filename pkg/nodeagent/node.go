@@ -1,0 +1,119 @@
+package nodeagent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"istio-cni/internal/kernel/hostprobe"
+	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/node/sandbox"
+	"istio-cni/internal/pure/rules"
+	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/redirect"
+)
+
+// A node is what the agent learns of its machine when it starts. Nothing in it changes.
+type node struct {
+	set *settings.Settings
+	// own and host are the namespaces that no pod's rules may go into. host is nil without /host/proc.
+	own, host  *netns.NS
+	backend    rules.Backend
+	backendWhy string
+	// canEnter says that the agent may enter namespaces. Without SYS_ADMIN it leaves that to the plugin.
+	canEnter bool
+	// unprotectable is why PROTECT_RULES has no effect, if it is set.
+	unprotectable error
+	watcher       *redirect.Watcher
+}
+
+func openNode(ctx context.Context, set *settings.Settings) (n *node, err error) {
+	n = &node{set: set}
+	if n.own, err = netns.Current(); err != nil {
+		return nil, err
+	}
+	n.host, err = netns.Open(settings.HostProc + "/1/ns/net")
+	if err != nil && set.Mesh.Ambient {
+		n.close()
+		return nil, fmt.Errorf("ambient mode needs the node's /proc mounted at %s: %w", settings.HostProc, err)
+	}
+	if n.watcher, err = redirect.NewWatcher(); err != nil {
+		n.close()
+		return nil, err
+	}
+	n.canEnter = n.own.Do(func() error { return nil }) == nil
+	n.backend, n.backendWhy = set.Backend.Choose(ctx, n.hostOrOwn())
+	if set.ProtectRules {
+		n.unprotectable = redirect.TryProtection(ctx, n.backend)
+	}
+	return n, nil
+}
+
+func (n *node) close() {
+	n.own.Close()
+	n.host.Close()
+}
+
+func (n *node) hostOrOwn() *netns.NS {
+	if n.host != nil {
+		return n.host
+	}
+	return n.own
+}
+
+// pluginPreference is the back end that the plugin uses when it works alone.
+func (n *node) pluginPreference() rules.Preference {
+	if !n.canEnter {
+		// No back end has been tried, so the plugin must choose.
+		return n.set.Backend
+	}
+	return n.backend.Preference()
+}
+
+func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
+	return sandbox.Linux{Pod: &redirect.Pod{
+		NS:       ns,
+		Backend:  n.backend,
+		Protect:  n.set.ProtectRules && n.unprotectable == nil,
+		Watcher:  n.watcher,
+		OnChange: onChange,
+	}}
+}
+
+func (n *node) hostRule() *hostprobe.Host {
+	return &hostprobe.Host{
+		NS:        n.host,
+		Backend:   n.backend,
+		Probe:     n.set.Mesh.Probe,
+		IPv6:      n.set.Mesh.IPv6,
+		LockFile:  settings.HostXtablesLock,
+		BranchENI: n.set.BranchENI,
+		Watcher:   n.watcher,
+	}
+}
+
+// protection is for the node's status.
+func (n *node) protection() string {
+	switch {
+	case !n.set.ProtectRules:
+		return ""
+	case n.unprotectable != nil:
+		return "off: " + oneLine(n.unprotectable)
+	}
+	return "on"
+}
+
+// tryBackend returns why the kernel cannot hold the rules that this node's pods need most.
+func (n *node) tryBackend(ctx context.Context) error {
+	capture := rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true}}
+	if mesh := n.set.Mesh; mesh.Ambient {
+		capture = rules.Capture{Ambient: &rules.Ambient{DNS: mesh.DNSCapture, IPv6: mesh.IPv6, Probe: mesh.Probe}}
+	}
+	err := n.backend.Try(ctx, capture)
+	// An agent that may not make a namespace has learnt nothing of the kernel.
+	if err == nil || !n.canEnter || errors.Is(err, os.ErrPermission) {
+		return nil
+	}
+	return fmt.Errorf("the node cannot capture pods with %s: %w", n.backend, err)
+}

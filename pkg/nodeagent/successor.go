@@ -1,0 +1,54 @@
+package nodeagent
+
+import (
+	"context"
+	"time"
+
+	"istio-cni/internal/node/kube"
+	"istio-cni/internal/pure/decide"
+	"istio-cni/internal/pure/netconf"
+	"istio-cni/internal/pure/settings"
+)
+
+// A successorWatch gathers the evidence of whether another agent will follow this one, and whose it will be.
+type successorWatch struct {
+	api   *kube.Client
+	cache *kube.Cache
+	set   *settings.Settings
+
+	facts     decide.ExitFacts
+	sawOwnPod bool
+}
+
+// run polls, because Istio's chart allows only a get. At the signal the API server may be away.
+func (w *successorWatch) run(ctx context.Context) {
+	for {
+		_ = w.ask(ctx)
+		if !sleep(ctx, time.Minute) {
+			return
+		}
+	}
+}
+
+// ask brings the facts up to date. The error is why the DaemonSet could not be read.
+func (w *successorWatch) ask(ctx context.Context) (err error) {
+	f := &w.facts
+	exists := w.cache.PodNamed(w.set.Namespace, w.set.PodName) != nil
+	w.sawOwnPod = w.sawOwnPod || exists
+	f.Now, err = w.api.DaemonSet(ctx, w.set.Namespace, netconf.DaemonSet)
+	if exists && f.OwnImage == "" {
+		f.OwnImage, _ = w.api.AgentImage(ctx, w.set.Namespace, w.set.PodName)
+	}
+
+	// The pod is looked at last, so that its deletion has had the longest to arrive.
+	switch {
+	case w.cache.PodNamed(w.set.Namespace, w.set.PodName) != nil && w.cache.Connected():
+		f.OwnPod = decide.Exists
+	case w.sawOwnPod:
+		f.OwnPod = decide.MayBeDeleted
+	}
+	if f.Now.State != decide.Unreachable && f.Now.State != decide.TokenRefused {
+		f.Earlier = f.Now
+	}
+	return err
+}
