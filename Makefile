@@ -25,8 +25,10 @@ HOST := $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
 BUILD := go build -ldflags '-s -w -X istio-cni/internal/pure/version.Version=$(VERSION)'
 # make lint runs vet.
 TEST := go test -vet=off -count=1 -run '$(RUN)'
-# $(call commands,PLATFORM) gives the programs that run there.
-commands = $(if $(filter linux/%,$1),./cmd/...,./cmd/kubectl-istio_cni)
+NODE_PROGRAMS := ./cmd/install-cni ./cmd/istio-cni
+CLIENT := ./cmd/kubectl-istio_cni
+HOST_PROGRAMS := $(if $(filter linux/%,$(HOST)),$(NODE_PROGRAMS)) $(CLIENT)
+NODE_BUILDS = $(addprefix node/,$(filter linux/%,$(PLATFORMS)))
 SHARE = $(DESTDIR)$(PREFIX)/share/istio-cni
 # A release bears its commit's time, so that it comes out the same on any day.
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
@@ -40,11 +42,11 @@ help: ## List these commands
 	@awk -F':.*## ' '/^[a-z0-9]+:.*## /{printf "  make %-9s %s\n", $$1, $$2}' Makefile
 
 build: ## Build istio-cni, install-cni and kubectl-istio_cni in bin/; off Linux, the last alone
-	$(BUILD) -o bin/ $(call commands,$(HOST))
+	$(BUILD) -o bin/ $(HOST_PROGRAMS)
 
 install: ## Install the programs, the chart, the dashboard and the docs under PREFIX
 	mkdir -p '$(DESTDIR)$(PREFIX)/bin'
-	$(BUILD) -o '$(DESTDIR)$(PREFIX)/bin/' $(call commands,$(HOST))
+	$(BUILD) -o '$(DESTDIR)$(PREFIX)/bin/' $(HOST_PROGRAMS)
 	rm -rf '$(SHARE)/deploy' '$(SHARE)/docs'
 	mkdir -p '$(SHARE)'
 	cp -R README.md SECURITY.md deploy docs '$(SHARE)'
@@ -92,11 +94,11 @@ audit: ## Run govulncheck, which needs to reach Go's vulnerability database
 	@tools/setup audit
 	govulncheck -tags nri_no_wasm $(if $(VULNDB),-db '$(VULNDB)') ./cmd/...
 
-image: $(addprefix for/,$(filter linux/%,$(PLATFORMS))) ## Write dist/install-cni.tar; PUSH=1 also pushes it to HUB
+image: $(NODE_BUILDS) ## Write dist/install-cni.tar; PUSH=1 also pushes it to HUB
 	@tools/setup release
 	$(RELEASE) image
 
-dist: $(addprefix for/,$(PLATFORMS)) ## Write the whole release to dist/
+dist: $(NODE_BUILDS) $(addprefix client/,$(PLATFORMS)) ## Write the whole release to dist/
 	@tools/setup release
 	$(RELEASE) dist
 
@@ -115,6 +117,11 @@ race:
 	@tools/setup race
 	CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/install-cni
 
-# for/linux/arm64 builds that platform's programs in bin/linux-arm64, for the oldest processors of the kind.
-for/%:
-	GOOS=$(*D) GOARCH=$(*F) GOAMD64=v1 GOARM64=v8.0 $(BUILD) -o bin/$(*D)-$(*F)/ $(call commands,$*)
+# node/linux/arm64 and client/linux/arm64 build in bin/linux-arm64, for the oldest processors of the kind.
+CROSS_BUILD = GOOS=$(*D) GOARCH=$(*F) GOAMD64=v1 GOARM64=v8.0 $(BUILD) -o bin/$(*D)-$(*F)/
+
+node/%:
+	$(CROSS_BUILD) $(NODE_PROGRAMS)
+
+client/%:
+	$(CROSS_BUILD) $(CLIENT)
