@@ -97,14 +97,19 @@ func (s *session) ask(ctx context.Context, q question) (message.Reply, error) {
 	if err != nil {
 		return message.Reply{}, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, s.agentTimeout)
+	timeout := s.agentTimeout
+	if q.op == message.Doctor || q.op == message.Bundle {
+		// These make the agent read the kernel. It answers the others from memory.
+		timeout *= 4
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	got, err := s.api.fetch(ctx, agent, port, q.path())
 	switch {
 	case err == nil:
 		return parseReply(got, q.op)
 	case ctx.Err() != nil:
-		return message.Reply{}, fmt.Errorf("its agent did not answer in %s", s.agentTimeout)
+		return message.Reply{}, fmt.Errorf("its agent did not answer in %s", timeout)
 	case errors.Is(err, errNotForwarded):
 		return message.Reply{}, notListening(port, err)
 	}

@@ -24,12 +24,7 @@ func doctorCommand(g *globals) *cobra.Command {
 	}
 	var output cli.Output
 	output.Bind(cmd, "table", cli.JSON)
-	g.bindNode(cmd)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := g.survey(cmd)
-		if err != nil {
-			return err
-		}
+	return g.surveying(cmd, func(s *session) error {
 		status, err := s.status()
 		if err != nil {
 			return err
@@ -49,8 +44,7 @@ func doctorCommand(g *globals) *cobra.Command {
 			}
 		}
 		return output.Print(cmd, cli.Answer{Value: findings, Write: write, Healthy: len(findings) == 0})
-	}
-	return cmd
+	})
 }
 
 func (s *session) findings(status survey.Status) ([]survey.Folded, error) {

@@ -64,7 +64,13 @@ func TestManifestsNeedNoCluster(t *testing.T) {
 	w := newWorld(t)
 	w.Forbid("daemonsets")
 	path := filepath.Join(t.TempDir(), "pod.yaml")
-	pod := "kind: Pod\nmetadata:\n  name: cart\n  labels: {istio.io/dataplane-mode: ambient}\nspec:\n  containers: [{name: a}]\n"
+	pod := `kind: Pod
+metadata:
+  name: cart
+  labels: {istio.io/dataplane-mode: ambient}
+spec:
+  containers: [{name: app}]
+`
 	if err := os.WriteFile(path, []byte(pod), 0o600); err != nil {
 		t.Fatal(err)
 	}

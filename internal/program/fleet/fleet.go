@@ -56,7 +56,8 @@ func rootCommand() *cobra.Command {
 	g.kubectl.AddFlags(flags)
 	flags.StringVar(&g.istioNamespace, "istio-namespace", "",
 		"namespace of the agents; unset, that of the DaemonSet istio-cni-node")
-	flags.DurationVar(&g.agentTimeout, "agent-timeout", 8*time.Second, "how long to wait for each agent")
+	flags.DurationVar(&g.agentTimeout, "agent-timeout", 5*time.Second,
+		"how long to wait for each agent; four times that for its findings and its files")
 	root.AddCommand(
 		statusCommand(g), explainCommand(g), doctorCommand(g), precheckCommand(g), reportCommand(g), bundleCommand(g),
 		cli.AnnotateCommand(program),
@@ -74,6 +75,19 @@ type globals struct {
 
 func (g *globals) bindNode(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&g.node, "node", "", "look at this node alone")
+}
+
+// surveying gives a command --node, and has it run work on a survey.
+func (g *globals) surveying(cmd *cobra.Command, work func(*session) error) *cobra.Command {
+	g.bindNode(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		s, err := g.survey(cmd)
+		if err != nil {
+			return err
+		}
+		return work(s)
+	}
+	return cmd
 }
 
 // usualNamespace is that of a pod which names none. As in kubectl, the context's is the default.

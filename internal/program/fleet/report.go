@@ -18,19 +18,13 @@ func reportCommand(g *globals) *cobra.Command {
 		Args:    cobra.NoArgs,
 	}
 	reporter := cli.NewReporter(cmd)
-	g.bindNode(cmd)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := g.survey(cmd)
-		if err != nil {
-			return err
-		}
+	return g.surveying(cmd, func(s *session) error {
 		report, err := s.report(reporter.Period())
 		if err != nil {
 			return err
 		}
 		return reporter.Print(report)
-	}
-	return cmd
+	})
 }
 
 func (s *session) report(period survey.Period) (survey.Report, error) {

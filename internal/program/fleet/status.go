@@ -24,13 +24,8 @@ func statusCommand(g *globals) *cobra.Command {
 	}
 	var output cli.Output
 	output.Bind(cmd, "table", cli.JSON)
-	g.bindNode(cmd)
 	all := cmd.Flags().Bool("all", false, "list each pod; JSON always does")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := g.survey(cmd)
-		if err != nil {
-			return err
-		}
+	return g.surveying(cmd, func(s *session) error {
 		status, err := s.status()
 		if err != nil {
 			return err
@@ -42,8 +37,7 @@ func statusCommand(g *globals) *cobra.Command {
 			p.Line("%s", summary(status))
 		}
 		return output.Print(cmd, cli.Answer{Value: status, Write: write, Healthy: status.Healthy})
-	}
-	return cmd
+	})
 }
 
 func (s *session) status() (survey.Status, error) {

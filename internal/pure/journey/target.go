@@ -22,7 +22,9 @@ type Target struct {
 // ParseTarget reads IP:PORT, NAMESPACE/POD:PORT or SERVICE.NAMESPACE:PORT. As in the cluster's DNS, a
 // Service with no namespace is in the client's, and its name may go on with .svc and a domain.
 func ParseTarget(text, clientNamespace string) (Target, error) {
-	if to, err := netip.ParseAddrPort(text); err == nil {
+	// Names in DNS have no case, and those in Kubernetes have no capitals.
+	text = strings.ToLower(strings.TrimSpace(text))
+	if to, err := netip.ParseAddrPort(text); err == nil && to.Port() > 0 {
 		return Target{Addr: to.Addr().Unmap().WithZone(""), Port: to.Port()}, nil
 	}
 	bad := fmt.Errorf("--to %q is not SERVICE.NAMESPACE:PORT, NAMESPACE/POD:PORT or IP:PORT", text)

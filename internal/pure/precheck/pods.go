@@ -79,7 +79,8 @@ func (c *checker) checkSandbox(pod *cluster.Pod) {
 }
 
 func (c *checker) checkInterfaces(pod *cluster.Pod) {
-	for _, key := range []string{annotation.ExcludeInterfaces, annotation.VirtualInterfaces, annotation.KubevirtInterfaces} {
+	keys := []string{annotation.ExcludeInterfaces, annotation.VirtualInterfaces, annotation.KubevirtInterfaces}
+	for _, key := range keys {
 		if strings.ContainsAny(pod.Annotations[key], "+*") {
 			c.differences.addPod(pod, "interface-wildcard", "has a wildcard in "+key+". It would match each interface "+
 				"with that prefix, on every back end.", "Check that it matches no more than you mean.")

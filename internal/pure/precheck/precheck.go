@@ -4,6 +4,7 @@ package precheck
 
 import (
 	"fmt"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
@@ -61,12 +62,31 @@ func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
 		c.checkSettings()
 		result.MeshPods = c.checkPods()
 		result.Image = daemonSet.Container().Image
+		c.checkRepository(result.Image, target.Image)
 		result.Command = command(daemonSet, target)
 	}
 	result.Blockers = survey.Fold(c.blockers)
 	result.Differences = survey.Fold(c.differences)
 	result.Ready = len(result.Blockers) == 0
 	return result
+}
+
+// checkRepository warns that an agent knows a rollback only by a change of the image's repository.
+func (c *checker) checkRepository(current, next string) {
+	if repository(current) == repository(next) {
+		c.differences.add("rollback", "Both images are in the repository "+repository(next)+
+			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
+			"Push the image to a repository that holds no image of Istio's.")
+	}
+}
+
+// repository drops an image's digest and tag.
+func repository(image string) string {
+	name, _, _ := strings.Cut(image, "@")
+	if colon := strings.LastIndex(name, ":"); colon > strings.LastIndex(name, "/") {
+		return name[:colon]
+	}
+	return name
 }
 
 // command uses the tool that made the DaemonSet, since any other's change would be undone.

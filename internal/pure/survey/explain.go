@@ -44,6 +44,8 @@ func (a Answer) explanation(pod *cluster.Pod) (*message.Explanation, error) {
 		return nil, a.Err
 	case reported == nil || reported.State == "":
 		return nil, errNoContent
+	case a.Reply.Node != nil && a.Reply.Node.Name != a.Node:
+		return nil, otherNode(a.Reply.Node.Name)
 	case reported.Namespace != pod.Namespace || reported.Name != pod.Name:
 		return nil, fmt.Errorf("its agent answers for another pod, %.100q", reported.Namespace+"/"+reported.Name)
 	}

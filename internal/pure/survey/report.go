@@ -91,7 +91,7 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 		report.Nodes = append(report.Nodes, witness(answer.Node, history, err, period))
 		present := map[string]bool{}
 		for _, pod := range history.Pods {
-			present[pod.UID] = present[pod.UID] || pod.Left.IsZero()
+			present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
 			if scope.Has(pod.Namespace) && period.hasEnd(pod.Left) {
 				report.Pods = append(report.Pods, record(answer.Node, pod, period))
 			}
