@@ -57,7 +57,9 @@ func (v viewer) survey(command, namespace string) Output {
 // expose makes a Service whose port 80 leads to the pods' 8080, and returns its address.
 func expose(n *Node, name string, pods ...*Pod) (clusterIP netip.Addr) {
 	namespace := pods[0].Namespace
-	var service struct{ Spec struct{ ClusterIP netip.Addr } }
+	var service struct {
+		Spec struct{ ClusterIP netip.Addr }
+	}
 	Must(n.T, n.Try("POST", "/api/v1/namespaces/"+namespace+"/services", Object{
 		"metadata": Object{"name": name}, "spec": Object{"ports": []Object{{"name": "http", "port": 80}}},
 	}, &service))
@@ -94,4 +96,45 @@ func TestKubectlCallsAnOldAgentUnknown(t *testing.T) {
 	Eventually(t, soon, func() error {
 		return says(v.survey("status", pod.Namespace), 2, "pods/portforward", "istio-cni-viewer")
 	})
+}
+
+func TestKubectlAsAViewer(t *testing.T) {
+	n := newNode(t)
+	agent, z, client := meshNode(n)
+	shop := client.Namespace
+	sidecar := n.NewPod(shop, Spec{Sidecar: true, Annotations: Object{traffic + "excludeInboundPorts": "8080"}})
+	bypassed := n.NewPod(shop, Spec{Annotations: Object{"ambient.istio.io/bypass-inbound-capture": "true"}})
+	plain := n.NewPod(shop, Spec{Labels: Object{AmbientLabel: "none"}})
+	for _, pod := range []*Pod{sidecar, bypassed, plain} {
+		pod.Add().Run()
+	}
+	expose(n, "web", sidecar, bypassed, plain)
+	v := newViewer(n)
+	Eventually(t, soon, func() error { return says(v.survey("status", shop), 0, "Captured: 3 of 3 mesh pods") })
+	Must(t, errors.Join(
+		says(v.survey("status --all", shop), 0, n.Name+" healthy", "nftables", "exempt:", plain.String()),
+		says(v.survey("doctor", shop), 0, "No problems found"),
+		says(v.survey("report", shop), 0, "No gap was seen in 3 mesh pods", "exempt:"),
+		says(v.run("explain %s", sidecar), 0, "Mode: sidecar", "State: captured"),
+		says(v.run("explain %s --to web:80", client), 0, "Lands on: 15001", "Server: "+sidecar.String(),
+			`excludeInboundPorts: "8080"`, "Server: "+bypassed.String(), "15008", "Server: "+plain.String()),
+		says(v.run("explain %s --to %s:80", plain, client.IPs[0]), 0, "Server: "+client.String(), "Lands on: 15006"),
+	))
+
+	plain.Patch("labels", Object{"istio.io/dataplane_mode": "ambient"})
+	flush(t, client.NS)
+	Eventually(t, afterSweep, enrolled(client, z))
+	Eventually(t, soon, func() error { return says(v.survey("report", shop), 1, "GAP IN", client.String()+" missing") })
+	Must(t, says(v.survey("doctor", shop), 1, "misspelt-label "+plain.String()))
+
+	file := t.TempDir() + "/bundle.tar.gz"
+	Must(t, says(v.run("bundle --node %s --file %s", n.Name, file), 0, "the files of 1 of 1 node"))
+	text := Run(t, nil, "", "tar", "-xzOf", file)
+	Must(t, errors.Join(
+		contains(Run(t, nil, "", "tar", "-tzf", file), "0001/rules.txt", "0001/configs.txt", "0001/log.txt"),
+		contains(text, "table inet istio-cni", `"bridge"`), Expect(!strings.Contains(text, "eyJ"), "it has a token"),
+	))
+
+	agent.Kill()
+	Must(t, says(v.survey("status", shop), 1, n.Name+" unknown", "Captured: 0 of 3"))
 }

@@ -70,9 +70,9 @@ func TestWhatWeakensCaptureShowsBesideIt(t *testing.T) {
 			if status != 0 {
 				t.Errorf("%s exits with %d", command, status)
 			}
-			expectWords(t, out, "all inbound traffic", "NAT rules of its own")
+			expectWords(t, out, "all inbound traffic", "NAT rules of its own", "the API server is away")
 			if command != "report" {
-				expectWords(t, out, "rules are locked", "the API server is away")
+				expectWords(t, out, "rules are locked")
 			}
 		}
 	}

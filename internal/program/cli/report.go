@@ -71,6 +71,7 @@ func writeWitnesses(p *Page, nodes []survey.Witness) {
 		if node.Problem != "" {
 			notes = append(notes, node.Problem)
 		}
+		notes = append(notes, node.Caveats...)
 		for _, absence := range node.Absences {
 			length := seconds(absence.Until.Sub(absence.From).Seconds())
 			notes = append(notes, fmt.Sprintf("no agent watched for %s from %s", length, timestamp(absence.From)))

@@ -99,7 +99,7 @@ func (s *session) ask(ctx context.Context, q question) (message.Reply, error) {
 	}
 	timeout := s.agentTimeout
 	if q.op == message.Doctor || q.op == message.Bundle {
-		// These make the agent read the kernel. It answers the others from memory.
+		// For these the agent probes its pods, and dumps their rules.
 		timeout *= 4
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)

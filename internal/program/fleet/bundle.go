@@ -148,11 +148,11 @@ func gather(files map[string]string) map[string]*strings.Builder {
 
 func fileFor(name string) string {
 	switch {
-	case strings.HasPrefix(name, "rules"):
+	case strings.HasPrefix(name, "rules/"):
 		return "rules.txt"
-	case strings.HasPrefix(name, "conf"):
+	case strings.HasPrefix(name, "configs/") || name == "settings.json":
 		return "configs.txt"
-	case strings.HasPrefix(name, "log"):
+	case name == "agent.log":
 		return "log.txt"
 	}
 	return "other.txt"

@@ -51,7 +51,8 @@ func TestBundleHasNoSecretAndNoForeignPath(t *testing.T) {
 	a.findings = []message.Finding{{Check: "api-server", Problem: "It refuses " + token}}
 	a.files = map[string]string{
 		"rules/shop/cart": "table inet istio-cni", "rules/../../../x": "climbs", `C:\x`: "drive", "/etc/x": "absolute",
-		"config/10-pods.conflist": `{"type": "calico", "k8s_auth_token": "hunter2"}`, "log": "sent Bearer " + token,
+		"configs/10-pods.conflist": `{"type": "calico", "k8s_auth_token": "hunter2"}`,
+		"agent.log":                "sent Bearer " + token,
 	}
 	w.serve("a", a)
 	w.Add("nodes", `{metadata: {name: "../../c"}}`)

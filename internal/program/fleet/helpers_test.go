@@ -153,7 +153,7 @@ func (w world) expect(line string, want int, phrases ...string) string {
 // healthyWorld has the pod cart on the node a, and db on b.
 func healthyWorld(t testing.TB) (w world, a, b agent) {
 	w = newWorld(t)
-	files := map[string]string{"log": "started\n"}
+	files := map[string]string{"agent.log": "started\n"}
 	a = agent{node: "a", files: files, pods: []message.Explanation{w.addPod("cart", "a", "10.0.0.1")}}
 	b = agent{node: "b", files: files, pods: []message.Explanation{w.addPod("db", "b", "10.0.0.2")}}
 	w.addNode("a", a)

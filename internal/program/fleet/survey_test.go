@@ -58,7 +58,7 @@ func TestSilenceIsNeverGoodNews(t *testing.T) {
 		"an empty answer":               listening(saying("{}")),
 		"cannot be read":                listening(saying("<html>")),
 		"its agent says: busy":          listening(saying(`{"error": "busy"}`)),
-		"longer than 16 MiB":            listening(saying(strings.Repeat(" ", maxAnswer))),
+		"longer than 32 MiB":            listening(saying(strings.Repeat(" ", maxAnswer))),
 		"status 307":                    listening(http.RedirectHandler("/elsewhere", http.StatusTemporaryRedirect)),
 	} {
 		t.Run(reason, func(t *testing.T) {

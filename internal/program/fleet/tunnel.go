@@ -19,8 +19,9 @@ import (
 )
 
 const (
-	// maxAnswer limits what one agent can make us hold, in bytes, with its headers.
-	maxAnswer = 16 << 20
+	// maxAnswer limits what one agent can make us hold, in bytes. An agent stops adding rules to a bundle at
+	// half of this.
+	maxAnswer = 32 << 20
 	// maxComplaint limits the runtime's reason for a port-forward that failed.
 	maxComplaint = 1024
 )

@@ -29,6 +29,8 @@ type Witness struct {
 	Absences []message.Absence `json:"absences,omitempty"`
 	// Problem says why the node does not vouch for the whole period.
 	Problem string `json:"problem,omitempty"`
+	// Caveats are those of the node's status.
+	Caveats []string `json:"caveats,omitempty"`
 }
 
 // PodRecord is one pod's evidence.
@@ -88,7 +90,7 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 		if err != nil {
 			history = &message.History{}
 		}
-		report.Nodes = append(report.Nodes, witness(answer.Node, history, err, period))
+		report.Nodes = append(report.Nodes, witness(answer, history, err, period))
 		present := map[string]bool{}
 		for _, pod := range history.Pods {
 			present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
@@ -110,8 +112,11 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 	return report
 }
 
-func witness(node string, history *message.History, silence error, period Period) Witness {
-	w := Witness{Name: node, Since: history.Since}
+func witness(answer Answer, history *message.History, silence error, period Period) Witness {
+	w := Witness{Name: answer.Node, Since: history.Since}
+	if node, err := answer.Status(); err == nil {
+		w.Caveats = node.Caveats
+	}
 	switch {
 	case silence != nil:
 		w.Problem = "unknown: " + silence.Error()
