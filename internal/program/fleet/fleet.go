@@ -54,6 +54,8 @@ func rootCommand() *cobra.Command {
 	g := &globals{kubectl: genericclioptions.NewConfigFlags(true)}
 	flags := root.PersistentFlags()
 	g.kubectl.AddFlags(flags)
+	// kubectl's own text says that 0 waits for ever.
+	flags.Lookup("request-timeout").Usage = "how long to wait for each answer of the API server; 0 means 1m"
 	flags.StringVar(&g.istioNamespace, "istio-namespace", "",
 		"namespace of the agents; unset, that of the DaemonSet istio-cni-node")
 	flags.DurationVar(&g.agentTimeout, "agent-timeout", 5*time.Second,
