@@ -93,34 +93,49 @@ func TestAWildcardCoversNoOtherInterface(t *testing.T) {
 	}, "ambient", "sidecar")
 }
 
-// KubeVirt's masquerade binding translates the pod's address to the guest's.
+// addVirtualMachine translates the pod's port 8000 to a guest's, as KubeVirt's masquerade binding does.
+func (s *subject) addVirtualMachine() guest {
+	vm := s.addGuest("k6t-eth0", 1)
+	Sysctl(s.t, s.NS, "ipv4/conf/k6t-eth0/route_localnet", "1")
+	s.nft(fmt.Sprintf(`table inet kubevirt {
+		chain to-guest { tcp dport 8000 dnat ip to %s; tcp dport 8000 dnat ip6 to %s; }
+		chain pre { type nat hook prerouting priority -100; iifname eth0 jump to-guest; }
+		chain out { type nat hook output priority -100; fib daddr type local jump to-guest; }
+		chain post {
+			type nat hook postrouting priority 100
+			oifname k6t-eth0 ip saddr 127.0.0.6 masquerade
+			oifname k6t-eth0 ip6 saddr ::6 masquerade
+		}
+	}`, vm.addrs[4], vm.addrs[6]))
+	return vm
+}
+
 func TestAVirtualMachineAnswersTheProxy(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		vm := s.addGuest("k6t-eth0", 1)
-		s.nft(fmt.Sprintf(`table inet kubevirt {
-			chain to-guest { tcp dport 8000 dnat ip to %s; tcp dport 8000 dnat ip6 to %s; }
-			chain pre { type nat hook prerouting priority dstnat; iifname eth0 jump to-guest; }
-			chain out { type nat hook output priority -100; fib daddr type local jump to-guest; }
-		}`, vm.addrs[4], vm.addrs[6]))
-		expect := func(flow, want string) {
+		vm := s.addVirtualMachine()
+		expectAnswer := func(who string) {
 			t.Helper()
 			s.eachFamily(func(probe *Probe, family int) {
 				t.Helper()
 				probe.Listen(vm.ns, netip.AddrPortFrom(vm.addrs[family], 8000), "guest")
-				s.expectVerdict(family, flow, probe.Where(flow), want)
+				s.expectVerdict(family, who, probe.Where(who+" tcp pod:8000"), "guest")
 			})
 		}
+		proxy := "as-client"
+		if s.mode == "sidecar" {
+			proxy = "passthrough"
+		}
 		s.apply(redirect.Missing)
-		expect("as-client tcp pod:8000", "guest")
+		expectAnswer(proxy)
 
 		s.reroute("k6t-eth0")
 		s.apply(redirect.Changed)
 		Sysctl(t, s.NS, "ipv4/conf/all/src_valid_mark", "1")
-		expect("as-client tcp pod:8000", "guest")
+		expectAnswer(proxy)
 		s.expectFromGuest(vm, verdicts{"app tcp service:80": "15001"})
 		s.expectCaptured()
 
 		s.remove()
-		expect("remote tcp pod:8000", "guest")
-	}, "ambient", "tproxy")
+		expectAnswer("remote")
+	})
 }

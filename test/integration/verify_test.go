@@ -220,3 +220,15 @@ func TestTheTrialPassesOnEachBackend(t *testing.T) {
 		Must(t, Expect(netState(t, n.NS) == before, "a trial changed the node"))
 	})
 }
+
+func TestADumpShowsTheRulesAndStaysSmall(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		dump, err := s.kernel.Dump(t.Context())
+		Must(t, errors.Join(err, contains(dump, "# "+string(s.kernel.Backend), "in the ambient mesh", "table 1337")))
+
+		s.nft("table inet own { chain many {\n" + strings.Repeat("counter\n", 5000) + "}; }")
+		dump, err = s.kernel.Dump(t.Context())
+		Must(t, errors.Join(err, contains(dump, "cut short"), Expect(len(dump) < 70<<10, "%d bytes", len(dump))))
+	}, "ambient")
+}
