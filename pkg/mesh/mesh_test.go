@@ -15,7 +15,10 @@ import (
 type values = map[string]string
 
 func injected(annotations values) *Pod {
-	pod := &Pod{Meta: Meta{Namespace: "shop", Annotations: values{annotation.SidecarStatus: "{}"}}, Spec: PodSpec{Containers: []Container{{Name: proxyContainer}}}}
+	pod := &Pod{
+		Meta: Meta{Namespace: "shop", Annotations: values{annotation.SidecarStatus: "{}"}},
+		Spec: PodSpec{Containers: []Container{{Name: proxyContainer}}},
+	}
 	for key, value := range annotations {
 		pod.Annotations[key] = value
 	}
@@ -43,7 +46,8 @@ func TestEachDecisionGivesItsReason(t *testing.T) {
 		{injected(values{annotation.Inject: "False"}), nil, None, "the annotation sidecar.istio.io/inject is false"},
 	} {
 		plan, err := Settings{Ambient: true, ExcludeNamespaces: []string{"kube-system"}}.Decide(c.pod, c.namespace)
-		if err != nil || plan.Mode != c.mode || !strings.Contains(plan.Reason, c.reason) || (plan.Capture == rules.Capture{}) != (c.mode == None) {
+		captures := plan.Capture != rules.Capture{}
+		if err != nil || plan.Mode != c.mode || !strings.Contains(plan.Reason, c.reason) || captures == (c.mode == None) {
 			t.Errorf("got %+v, %v; want %s because of %q", plan, err, c.mode, c.reason)
 		}
 	}
@@ -88,11 +92,17 @@ func TestListsAsPeopleWriteThem(t *testing.T) {
 
 // Any value is refused by name, or makes rules that it cannot break out of, and that a record can hold.
 func FuzzAnnotations(f *testing.F) {
-	keys := []string{annotation.InterceptionMode, annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts, annotation.IncludeOutboundPorts,
-		annotation.ExcludeOutboundPorts, annotation.IncludeOutboundIPRanges, annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces,
-		annotation.KubevirtInterfaces, annotation.VirtualInterfaces}
+	keys := []string{
+		annotation.InterceptionMode, annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts,
+		annotation.IncludeOutboundPorts, annotation.ExcludeOutboundPorts, annotation.IncludeOutboundIPRanges,
+		annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces, annotation.KubevirtInterfaces,
+		annotation.VirtualInterfaces,
+	}
+	samples := []string{
+		"", "*", "TPROXY", "0-65535,80", "::/0, 255.255.255.255", "eth0,eth+", "a\n-F", `a"b`, "::ffff:1.2.3.4/100",
+	}
 	for i := range keys {
-		for _, value := range []string{"", "*", "TPROXY", "0-65535,80", "::/0, 255.255.255.255", "eth0,eth+", "a\n-F", `a"b`, "::ffff:1.2.3.4/100"} {
+		for _, value := range samples {
 			f.Add(uint8(i), value)
 		}
 	}
@@ -108,13 +118,15 @@ func FuzzAnnotations(f *testing.F) {
 		}
 		v4, v6, _ := plan.Capture.Iptables(addrs)
 		for line := range strings.Lines(v4 + v6) {
-			if rule := strings.HasPrefix(line, "-A ISTIO_") || strings.HasPrefix(line, "-I "); rule != (strings.Count(line, " -j ") == 1) {
+			isRule := strings.HasPrefix(line, "-A ISTIO_") || strings.HasPrefix(line, "-I ")
+			if isRule != (strings.Count(line, " -j ") == 1) {
 				t.Fatalf("%q is not one rule", line)
 			}
 		}
 		var stored rules.Capture
 		data, _ := json.Marshal(plan.Capture)
-		if err := json.Unmarshal(data, &stored); err != nil || !reflect.DeepEqual(stored, plan.Capture) || stored.Nftables(addrs) != plan.Capture.Nftables(addrs) {
+		err = json.Unmarshal(data, &stored)
+		if err != nil || !reflect.DeepEqual(stored, plan.Capture) || stored.Nftables(addrs) != plan.Capture.Nftables(addrs) {
 			t.Fatalf("%s does not read back: %v", data, err)
 		}
 	})

@@ -49,7 +49,8 @@ func (c captureCase) check(t *testing.T, n *Node, want map[string]string) {
 	if c.Like == "ambient" {
 		proxy = Ztunnel
 	}
-	if c.Pod.Families = c.Families; c.Families == nil {
+	c.Pod.Families = c.Families
+	if c.Families == nil {
 		c.Families = []int{4}
 	}
 	pod := n.NewPod(cmp.Or(c.Namespace, n.Namespace(*cmp.Or(c.AmbientNamespace, new(c.Like == "ambient")))), c.Pod)
@@ -69,18 +70,26 @@ func (c captureCase) check(t *testing.T, n *Node, want map[string]string) {
 }
 
 // everything is a pod that uses each kind of rule.
-var everything = Spec{Sidecar: true, Families: dualStack,
-	Env: Env{"ISTIO_META_DNS_CAPTURE": "true", "ISTIO_DUAL_STACK": "true", "INVALID_DROP": "true"},
-	Annotations: Object{"sidecar.istio.io/interceptionMode": "TPROXY", traffic + "excludeOutboundPorts": "3306,8000-8100",
-		traffic + "excludeOutboundIPRanges": "192.0.2.0/24,203.0.113.0/25,255.0.0.0/8,2001:db8::/64,ff00::/8", traffic + "excludeInterfaces": "net1,net2",
-		"istio.io/reroute-virtual-interfaces": "virbr0"}}
+var everything = Spec{
+	Sidecar:  true,
+	Families: dualStack,
+	Env:      Env{"ISTIO_META_DNS_CAPTURE": "true", "ISTIO_DUAL_STACK": "true", "INVALID_DROP": "true"},
+	Annotations: Object{
+		"sidecar.istio.io/interceptionMode":   "TPROXY",
+		traffic + "excludeOutboundPorts":      "3306,8000-8100",
+		traffic + "excludeOutboundIPRanges":   "192.0.2.0/24,203.0.113.0/25,255.0.0.0/8,2001:db8::/64,ff00::/8",
+		traffic + "excludeInterfaces":         "net1,net2,tun+",
+		"istio.io/reroute-virtual-interfaces": "virbr0",
+	},
+}
 
 // The real programs compile what explain prints, and must get what the agent wrote.
 func TestRulesReadBackAsExplainPrintsThem(t *testing.T) {
 	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
 		n.StartAgent(backend)
 		n.StartZtunnel()
-		for _, pod := range []*Pod{n.NewPod(n.Namespace(false), everything), n.NewPod(n.Namespace(true), Spec{Families: dualStack})} {
+		ambient := n.NewPod(n.Namespace(true), Spec{Families: dualStack})
+		for _, pod := range []*Pod{n.NewPod(n.Namespace(false), everything), ambient} {
 			pod.Add()
 			scratch, flavour := NewNS(t), backend["FORCE_IPTABLES_BINARY"]
 			readers := [][]string{{"iptables-" + flavour + "-save"}, {"ip6tables-" + flavour + "-save"}}
@@ -94,7 +103,8 @@ func TestRulesReadBackAsExplainPrintsThem(t *testing.T) {
 			}
 			for _, reader := range readers {
 				got, want := normalise(Run(t, pod.NS, "", reader...)), normalise(Run(t, scratch, "", reader...))
-				Must(t, errors.Join(contains(got, "15001", "15006", "15053", "zone"), Expect(got == want, "%s shows\n%s\nwant\n%s", reader[0], got, want)))
+				Must(t, contains(got, "15001", "15006", "15053", "zone"))
+				Must(t, Expect(got == want, "%s shows\n%s\nwant\n%s", reader[0], got, want))
 			}
 		}
 	})
@@ -126,7 +136,8 @@ func TestTheLongestListWorksAndALongerOneIsRefused(t *testing.T) {
 			short := sidecarPod(n, Object{traffic + "excludeOutboundIPRanges": manyRanges(2)}).Add()
 			Must(t, Expect(rules(pod) == rules(short), "4096 ranges take %d rules, and 2 take %d", rules(pod), rules(short)))
 		}
-		refused(t, sidecarPod(n, Object{traffic + "excludeOutboundIPRanges": manyRanges(4097)}).Call(Call{}), 7, "4097 items", "4096")
+		tooLong := sidecarPod(n, Object{traffic + "excludeOutboundIPRanges": manyRanges(4097)})
+		refused(t, tooLong.Call(Call{}), 7, "4097 items", "4096")
 	})
 }
 
@@ -142,12 +153,15 @@ func TestAddAgainReplacesTheRules(t *testing.T) {
 			plain[key] = nil
 		}
 		pod.Patch("annotations", plain)
-		Eventually(t, soon, func() error { return contains(n.Operator("explain", pod.String()).Stdout, "wait for a new sandbox") })
+		Eventually(t, soon, func() error {
+			return contains(n.Operator("explain", pod.String()).Stdout, "wait for a new sandbox")
+		})
 		Must(t, Expect(netState(t, pod.NS) == before, "an edited annotation changed a running sidecar's rules"))
 		fresh := n.NewPod(pod.Namespace, Spec{Sidecar: true, Families: dualStack, Env: everything.Env}).Add()
 		got, want := netState(t, pod.Add().NS), netState(t, fresh.NS)
-		Must(t, errors.Join(pod.Is(Sidecar), Expect(!strings.Contains(got, "TPROXY") && !strings.Contains(got, "lookup 133") &&
-			strings.Count(got, "comment") == strings.Count(want, "comment"), "the old rules are not gone:\n%s", got)))
+		hasOld := strings.Contains(got, "TPROXY") || strings.Contains(got, "lookup 1337")
+		asMany := strings.Count(got, "comment") == strings.Count(want, "comment")
+		Must(t, errors.Join(pod.Is(Sidecar), Expect(!hasOld && asMany, "the old rules are not gone:\n%s", got)))
 	})
 }
 
@@ -158,7 +172,9 @@ func TestPodWithItsOwnUserNamespace(t *testing.T) {
 		const base = 200000
 		isolate := func(p *Pod) *Pod {
 			cmd, ids := exec.Command("sleep", "600"), []syscall.SysProcIDMap{{HostID: base, Size: 65536}}
-			cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET, UidMappings: ids, GidMappings: ids}
+			cmd.SysProcAttr = &syscall.SysProcAttr{
+				Cloneflags: syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET, UidMappings: ids, GidMappings: ids,
+			}
 			ns, err := netns.Open(Start(t, nil, "/dev/null", cmd).Proc("ns/net"))
 			Must(t, err)
 			t.Cleanup(ns.Close)

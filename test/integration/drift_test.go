@@ -31,7 +31,8 @@ func TestDriftHeals(t *testing.T) {
 		}
 
 		Eventually(t, afterSweep, func() error {
-			return errors.Join(enrolled(flushed, z)(), sidecar.Is(Sidecar), edited.Is(Sidecar), Expect(netState(t, unrouted.NS) == routed, "no routes"))
+			return errors.Join(enrolled(flushed, z)(), sidecar.Is(Sidecar), edited.Is(Sidecar),
+				Expect(netState(t, unrouted.NS) == routed, "no routes"))
 		})
 		for cause, pod := range map[string]*Pod{"missing": sidecar, "changed": edited, "routes": unrouted} {
 			Eventually(t, soon, hasEvent(pod, "Healed", cause))
@@ -49,9 +50,11 @@ func TestANATRuleAheadOfTheProbeRule(t *testing.T) {
 	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
 		_, _, pod := meshNode(n, backend)
 		if flavour := backend["FORCE_IPTABLES_BINARY"]; flavour == "" {
-			Run(t, n.NS, "table ip other { chain post { type nat hook postrouting priority -150; tcp dport 80 masquerade; }; }", "nft", "-f", "-")
+			const table = "table ip other { chain post { type nat hook postrouting priority -150; tcp dport 80 masquerade; }; }"
+			Run(t, n.NS, table, "nft", "-f", "-")
 		} else {
-			Run(t, n.NS, "", "iptables-"+flavour, "--wait", "-t", "nat", "-I", "POSTROUTING", "-p", "tcp", "--dport", "80", "-j", "MASQUERADE")
+			const rule = " --wait -t nat -I POSTROUTING -p tcp --dport 80 -j MASQUERADE"
+			Run(t, n.NS, "", strings.Fields("iptables-"+flavour+rule)...)
 		}
 		Eventually(t, afterSweep, is(pod, Ambient))
 		Must(t, contains(netState(t, n.NS), "dport 80"))
@@ -67,11 +70,14 @@ func TestAHealthyNodeCostsNoWritesAndNoPrograms(t *testing.T) {
 		observe := func() string {
 			// The children's page faults show a program, however brief.
 			stat := strings.Fields(Read(agent.Proc("stat")))
-			return stat[10] + n.Log() + Run(t, pod.NS, "", "nft", "-a", "-s", "list", "ruleset") + Run(t, sidecar.NS, "", "nft", "-a", "-s", "list", "ruleset")
+			withHandles := strings.Fields("nft -a -s list ruleset")
+			return stat[10] + n.Log() + Run(t, pod.NS, "", withHandles...) + Run(t, sidecar.NS, "", withHandles...)
 		}
 		before, requests := observe(), n.Requests()
 		time.Sleep(9 * time.Second)
-		Must(t, Expect(observe() == before && n.Requests() == requests, "a sweep did some work. Before:\n%s\nafter:\n%s", before, observe()))
+		after := observe()
+		Must(t, Expect(after == before, "a sweep did some work. Before:\n%s\nafter:\n%s", before, after))
+		Must(t, Expect(n.Requests() == requests, "a sweep asked the API server"))
 	})
 }
 

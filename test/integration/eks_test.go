@@ -14,7 +14,8 @@ func behindBranchENI(p *Pod) (remove func()) {
 	n, addr := p.Node, p.IPs[0].String()
 	ip(n.T, n.NS, "link add vlan.eth.1 up type veth peer name vpc", "link set vpc up",
 		"rule add pref 20 lookup local", "rule del pref 0", "rule add pref 10 iif "+p.Link+" lookup 101",
-		"route add default dev vlan.eth.1 table 101", "route add "+addr+" dev "+p.Link+" table 101", "route replace "+addr+" dev vlan.eth.1")
+		"route add default dev vlan.eth.1 table 101", "route add "+addr+" dev "+p.Link+" table 101",
+		"route replace "+addr+" dev vlan.eth.1")
 	return func() { ip(n.T, n.NS, "rule del pref 10", "route flush table 101") }
 }
 
@@ -36,7 +37,8 @@ func TestProbesReachAPodWithASecurityGroup(t *testing.T) {
 	Must(t, Expect(probe() != nil, "the simulated layout does not lose probes"))
 
 	pod.Add().Run()
-	Must(t, errors.Join(probe(), contains(rules(), "512:\tfrom all to "+pod.IPs[0].String()+" lookup 101", "9:\tfrom all iif "+pod.Link+" lookup local")))
+	Must(t, errors.Join(probe(), contains(rules(), "512:\tfrom all to "+pod.IPs[0].String()+" lookup 101",
+		"9:\tfrom all iif "+pod.Link+" lookup local")))
 	finding(t, n, "eks-security-groups", "POD_SECURITY_GROUP_ENFORCING_MODE=standard", pod.String())
 
 	before := rules()
@@ -48,5 +50,7 @@ func TestProbesReachAPodWithASecurityGroup(t *testing.T) {
 	awsCleansUp()
 	pod.Delete()
 	n.StartAgent()
-	Must(t, errors.Join(contains(rules(), "10.1.2.3"), Expect(!strings.Contains(rules(), "101") && !strings.Contains(rules(), "iif"), "left over:\n%s", rules())))
+	left := rules()
+	Must(t, contains(left, "10.1.2.3"))
+	Must(t, Expect(!strings.Contains(left, "101") && !strings.Contains(left, "iif"), "left over:\n%s", left))
 }

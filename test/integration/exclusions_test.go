@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"net/netip"
 	"testing"
 
@@ -14,7 +15,9 @@ func (s *subject) exclude(change func(*redirect.Ambient)) {
 	s.apply(redirect.Changed)
 }
 
-func onePort(port uint16) []redirect.PortRange { return []redirect.PortRange{{First: port, Last: port}} }
+func onePort(port uint16) []redirect.PortRange {
+	return []redirect.PortRange{{First: port, Last: port}}
+}
 
 func TestEachAmbientExclusionOpensJustWhatItNames(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
@@ -72,4 +75,31 @@ func TestExcludingPort53ReachesADNSSocketInUse(t *testing.T) {
 			s.expectVerdict(family, "with the exclusion gone", client.Query(), "15053")
 		})
 	}, "ambient")
+}
+
+func TestAnAnnotationExcludesOnlyWithTheOperatorsConsent(t *testing.T) {
+	const key, flow = traffic + "excludeOutboundPorts", "app tcp service:3306"
+	n := newNode(t)
+	agent, _, pod := meshNode(n)
+	lands := func(want string) func() error {
+		return func() error {
+			probe := pod.Probe(4, Ztunnel)
+			defer probe.Close()
+			return errors.Join(contains(probe.Where(flow), want), contains(probe.Where("app tcp service:80"), "15001"))
+		}
+	}
+	pod.Patch("annotations", Object{key: "3306"})
+	Eventually(t, soon, hasEvent(pod, key, "AMBIENT_POD_EXCLUSIONS"))
+	Must(t, lands("15001")())
+
+	agent.Stop()
+	n.StartAgent(Env{"AMBIENT_POD_EXCLUSIONS": "true"})
+	Eventually(t, soon, lands("direct"))
+	for _, command := range [][]string{{"status"}, {"explain", pod.String()}, {"report"}} {
+		Eventually(t, soon, func() error { return contains(n.Operator(command...).Stdout, "3306") })
+	}
+
+	pod.Patch("annotations", Object{key: "3306,mysql"})
+	Eventually(t, soon, lands("15001"))
+	Eventually(t, soon, hasEvent(pod, key, "mysql"))
 }

@@ -101,7 +101,7 @@ func TestPodsJoinWhileTheProbeRuleWaitsForTheXtablesLock(t *testing.T) {
 	n := newNode(t)
 	s, host := probedSubject(t, n, redirect.IptablesLegacy)
 	applyHost(t, host, redirect.Missing)
-	Run(t, n.NS, "", "iptables-legacy", "--wait", "-t", "nat", "-I", "POSTROUTING", "-d", "198.51.100.0/24", "-j", "MASQUERADE")
+	Run(t, n.NS, "", strings.Fields("iptables-legacy --wait -t nat -I POSTROUTING -d 198.51.100.0/24 -j MASQUERADE")...)
 	lock, err := os.Create(host.LockFile)
 	Must(t, err)
 	defer func() { _ = lock.Close() }()

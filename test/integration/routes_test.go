@@ -151,3 +151,30 @@ func TestLostRoutingIsRestored(t *testing.T) {
 		s.expectCaptured()
 	}, "ambient", "tproxy")
 }
+
+// The agent hears of each step of these changes, and must not take one for damage.
+func TestAPodsOwnNetworkingRaisesNoAlarm(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		n.StartAgent(backend)
+		n.StartZtunnel()
+		var pods []*Pod
+		for range 3 {
+			pods = append(pods,
+				n.NewPod(n.Namespace(true), Spec{Families: dualStack}).Add().Run(),
+				n.NewPod(n.Namespace(false), everything).Add().Run())
+		}
+		for _, pod := range pods {
+			ip(t, pod.NS, "link add vpn0 up type veth peer name far", "route add 192.0.2.7 dev vpn0 table 52",
+				"rule add pref 5270 lookup 52")
+			Sysctl(t, pod.NS, "ipv6/conf/all/disable_ipv6", "1")
+			pod.IPs = pod.IPs[:1]
+		}
+		for _, pod := range pods {
+			pod.Must(Call{Verb: "CHECK"})
+		}
+		settled(t, n, len(pods))
+		for _, pod := range pods {
+			Must(t, Expect(pod.Events() == nil, "%s has the events %q", pod, pod.Events()))
+		}
+	})
+}

@@ -13,11 +13,13 @@ import (
 // asIstio leaves one of testdata/upstream-state in a namespace, as Istio would in that back end.
 func asIstio(t *testing.T, ns *netns.NS, backend, state string, pod *Pod) {
 	if backend == "nftables" {
-		Run(t, ns, strings.ReplaceAll(Read("testdata/upstream-state/"+state+".nftables"), "10.244.1.24", pod.IPs[0].String()), "nft", "-f", "-")
+		script := Read("testdata/upstream-state/" + state + ".nftables")
+		Run(t, ns, strings.ReplaceAll(script, "10.244.1.24", pod.IPs[0].String()), "nft", "-f", "-")
 		return
 	}
 	if state == "ambient-host" {
-		Run(t, ns, fmt.Sprintf("create istio-inpod-probes-v4 hash:ip comment\nadd istio-inpod-probes-v4 %s comment %s\n", pod.IPs[0], pod.UID), "ipset", "restore")
+		const script = "create istio-inpod-probes-v4 hash:ip comment\nadd istio-inpod-probes-v4 %s comment %s\n"
+		Run(t, ns, fmt.Sprintf(script, pod.IPs[0], pod.UID), "ipset", "restore")
 	}
 	Run(t, ns, Read("testdata/upstream-state/"+state+".iptables"), backend+"-restore", "--wait")
 }
@@ -46,13 +48,18 @@ func TestTakeoverFromIstioUnderTraffic(t *testing.T) {
 	subtests(t, pairs(), func(t *testing.T, n *Node, way [2]string) {
 		ambient := n.NewPod(n.Namespace(true), Spec{Annotations: Object{"ambient.istio.io/redirection": "enabled"}}).Run()
 		sidecar := sidecarPod(n, nil).Run()
-		tproxy := Spec{Sidecar: true, Env: Env{"ISTIO_META_DNS_CAPTURE": "true"}, Annotations: Object{"sidecar.istio.io/interceptionMode": "TPROXY"}}
+		tproxy := Spec{
+			Sidecar:     true,
+			Env:         Env{"ISTIO_META_DNS_CAPTURE": "true"},
+			Annotations: Object{"sidecar.istio.io/interceptionMode": "TPROXY"},
+		}
 		transparent := n.NewPod(sidecar.Namespace, tproxy).Run()
 		pristine := netState(t, ambient.NS)
 		ip(t, ambient.NS, "rule add pref 32764 fwmark 0x111/0xfff lookup 100", "route add local default dev lo table 100")
 		ip(t, transparent.NS, "rule add fwmark 1337 lookup 133", "route add local default dev lo table 133")
 		asIstio(t, n.NS, way[0], "ambient-host", ambient)
-		for state, pod := range map[string]*Pod{"ambient-pod": ambient, "sidecar-pod": sidecar, "sidecar-tproxy-dns-pod": transparent} {
+		states := map[string]*Pod{"ambient-pod": ambient, "sidecar-pod": sidecar, "sidecar-tproxy-dns-pod": transparent}
+		for state, pod := range states {
 			asIstio(t, pod.NS, way[0], state, pod)
 		}
 
@@ -61,7 +68,8 @@ func TestTakeoverFromIstioUnderTraffic(t *testing.T) {
 		z := n.StartZtunnel()
 		settled(t, n, 3)
 		traffic.end()
-		Must(t, errors.Join(sidecar.Is(Sidecar), transparent.Is(Mode{"15001", "15006 tproxy", "15006 tproxy"}), ambient.ServedBy(z)))
+		Must(t, errors.Join(sidecar.Is(Sidecar), ambient.ServedBy(z)))
+		Must(t, transparent.Is(Mode{"15001", "15006 tproxy", "15006 tproxy"}))
 		for old, spec := range map[*Pod]Spec{sidecar: {Sidecar: true}, transparent: tproxy} {
 			got, want := netState(t, old.NS), netState(t, n.NewPod(old.Namespace, spec).Add().NS)
 			rules := func(state string) int {
@@ -84,7 +92,8 @@ func TestSwitchBetweenBackendsUnderTraffic(t *testing.T) {
 		pod := n.NewPod(n.Namespace(true), Spec{Sidecar: mode == Sidecar}).Add().Run()
 		first := netState(t, pod.NS)
 		traffic := watchTraffic(t, pod, mode)
-		for _, backend := range []string{"iptables-nft", "iptables-legacy", "nftables", "iptables-legacy", "iptables-nft", "nftables"} {
+		tour := []string{"iptables-nft", "iptables-legacy", "nftables", "iptables-legacy", "iptables-nft", "nftables"}
+		for _, backend := range tour {
 			agent.Stop()
 			agent = n.StartAgent(Backends[backend])
 			settled(t, n, 1)
@@ -93,7 +102,8 @@ func TestSwitchBetweenBackendsUnderTraffic(t *testing.T) {
 		Must(t, Expect(netState(t, pod.NS) == first, "after the round trip the pod has\n%s", netState(t, pod.NS)))
 		Eventually(t, afterSweep, func() error {
 			host := netState(t, n.NS)
-			return Expect(!strings.Contains(host, "ISTIO_") && !strings.Contains(host, "istio-inpod-probes"), "the node still has\n%s", host)
+			isLeft := strings.Contains(host, "ISTIO_") || strings.Contains(host, "istio-inpod-probes")
+			return Expect(!isLeft, "the node still has\n%s", host)
 		})
 	})
 }

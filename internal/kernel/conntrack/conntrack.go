@@ -72,7 +72,8 @@ func deletion(family byte, entry nlsock.Attrs) []byte {
 	if value := entry.Get(nl.CTA_ZONE); value != nil {
 		zone = nlsock.Attr(nl.CTA_ZONE, value)
 	}
-	return message(nl.IPCTNL_MSG_CT_DELETE, 0, family, nlsock.Nested(nl.CTA_TUPLE_ORIG, entry.Get(nl.CTA_TUPLE_ORIG)), zone)
+	tuple := nlsock.Nested(nl.CTA_TUPLE_ORIG, entry.Get(nl.CTA_TUPLE_ORIG))
+	return message(nl.IPCTNL_MSG_CT_DELETE, 0, family, tuple, zone)
 }
 
 func queryOf(entry nlsock.Attrs) (Query, bool) {

@@ -118,15 +118,16 @@ func (b branches) findWanted(pods []netip.Addr) error {
 
 // BehindBranchENI returns those of the addresses that AWS routes in strict mode.
 func (h *Host) BehindBranchENI(addrs []netip.Addr) (found []netip.Addr, err error) {
-	collect := func(b branches) error {
-		for rule := range b.wanted {
-			if rule.to.IsValid() {
-				found = append(found, rule.to)
+	err = h.NS.Do(func() error {
+		return withBranches(addrs, func(b branches) error {
+			for rule := range b.wanted {
+				if rule.to.IsValid() {
+					found = append(found, rule.to)
+				}
 			}
-		}
-		return nil
-	}
-	err = h.NS.Do(func() error { return withBranches(addrs, collect) })
+			return nil
+		})
+	})
 	return found, err
 }
 

@@ -178,6 +178,7 @@ func (Legacy) name() rules.Backend { return rules.IptablesLegacy }
 
 func (Legacy) receipt(s script) rules.Receipt { return rules.Receipt{LegacyEntries: s.entries} }
 
+//nolint:unparam // The other Flavour has to ask the kernel.
 func (l Legacy) glance(_ rules.Scope, f rules.Family) (glance, error) {
 	if f == rules.IPv4 {
 		return l.ipv4, nil

@@ -37,10 +37,10 @@ func TestScripts(t *testing.T) {
 		"options in iptables' own order": {
 			[]string{chain, jump, strings.Replace(rule, "-p tcp ! -o lo", "! -o lo -p tcp", 1)}, nil,
 		},
-		"another reason":        {[]string{chain, jump, strings.Replace(rule, "a reason", "reworded", 1)}, nil},
-		"a moved negation":      {[]string{chain, jump, strings.Replace(rule, "-p tcp !", "! -p tcp", 1)}, []string{chain, rule}},
-		"a copied comment":      {[]string{chain, jump, strings.Replace(rule, "15001", "15002", 1)}, []string{chain, rule}},
-		"a rule is there twice": {[]string{chain, jump, rule, rule}, []string{chain, rule}},
+		"another reason":   {[]string{chain, jump, strings.Replace(rule, "a reason", "reworded", 1)}, nil},
+		"a moved !":        {[]string{chain, jump, strings.Replace(rule, "-p tcp !", "! -p tcp", 1)}, []string{chain, rule}},
+		"a copied comment": {[]string{chain, jump, strings.Replace(rule, "15001", "15002", 1)}, []string{chain, rule}},
+		"a second copy":    {[]string{chain, jump, rule, rule}, []string{chain, rule}},
 		"Istio's, behind a rule of the pod's": {
 			[]string{chain, ":ISTIO_REDIRECT - [0:0]", podsOwn, "-A OUTPUT -p tcp -j ISTIO_OUTPUT", podsOwn},
 			[]string{

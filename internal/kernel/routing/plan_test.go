@@ -71,7 +71,8 @@ func (s *state) carryOut(c changes) {
 	for _, id := range c.removeRoutes {
 		s.tables[id] = table{false, s.tables[id].hasOthers}
 	}
-	s.rules = slices.DeleteFunc(append(s.rules, c.addRules...), func(r rule) bool { return slices.Contains(c.removeRules, r) })
+	s.rules = append(s.rules, c.addRules...)
+	s.rules = slices.DeleteFunc(s.rules, func(r rule) bool { return slices.Contains(c.removeRules, r) })
 }
 
 func TestOnePlanIsEnoughAndSparesThePodsRules(t *testing.T) {

@@ -298,7 +298,8 @@ func (r *Router) HasRuleFor(mark uint32) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	return slices.ContainsFunc(states[rules.IPv4].rules, func(one rule) bool { return one.isMesh() && one.mark == mark }), nil
+	isForMark := func(one rule) bool { return one.isMesh() && one.mark == mark }
+	return slices.ContainsFunc(states[rules.IPv4].rules, isForMark), nil
 }
 
 // Delivers reports whether packets with a mark are delivered locally in each family, in any layout.
