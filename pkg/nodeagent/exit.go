@@ -139,8 +139,9 @@ func (a *agent) uninstall(ctx context.Context) error {
 // leaveAmbient releases the pods if that was asked for. The probe rule stays while any pod needs it.
 func (a *agent) leaveAmbient(ctx context.Context) error {
 	if a.node.set.ReleaseOnUninstall {
-		if err := a.eachPod(ctx, mesh.Ambient, func(p *pod, _ plan) error { return a.release(ctx, p) }); err != nil {
-			a.log.Warn("some pods stay in the mesh", "error", err)
+		err := a.eachPod(ctx, mesh.Ambient, func(p *pod, _ plan) error { return a.release(ctx, p) })
+		if err != nil {
+			a.log.Warn("a pod that cannot be released stays in the mesh", "error", err)
 		}
 		brief, cancel := context.WithTimeout(ctx, drainTimeout)
 		defer cancel()

@@ -261,7 +261,7 @@ func (op *operator) explain(ctx context.Context, namespace, name string) message
 	if box := p.slot.Current; box != nil {
 		explanation.Addresses = box.Addrs
 	}
-	return message.Reply{Pod: explanation}
+	return message.Reply{Pod: explanation, Node: op.status(nil)}
 }
 
 // report joins the history to the pods as they are now.
@@ -296,7 +296,7 @@ func (op *operator) report(pods []inspection) *message.History {
 }
 
 func (op *operator) bundle(ctx context.Context) message.Reply {
-	files := map[string]string{"agent.log": op.recentLog.String()}
+	files := map[string]string{"log/agent.log": op.recentLog.String()}
 	room := maxBundle
 	pods := op.survey(ctx, func(p *pod) {
 		box := p.slot.Current
@@ -317,7 +317,7 @@ func (op *operator) bundle(ctx context.Context) message.Reply {
 		files["configs/"+name] = text
 	}
 	if settings, err := json.MarshalIndent(op.node.set, "", "  "); err == nil {
-		files["settings.json"] = string(settings)
+		files["configs/agent-settings.json"] = string(settings)
 	}
 	return message.Reply{
 		Node:     op.status(pods),

@@ -9,17 +9,26 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"istio-cni/internal/kernel/netns"
+	"istio-cni/internal/pure/message"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )
 
 var (
-	steps = flag.Int("steps", 150, "steps of the chaos test")
+	steps = flag.Int("steps", 200, "steps of the chaos test")
 	seed  = flag.Uint64("seed", 1, "seed of the chaos and property tests")
+)
+
+const (
+	settleEvery = 50
+	settleLimit = time.Minute
+	// watchLag is the longest that a connected watch may take to tell the agent of a label.
+	watchLag = 2 * time.Second
 )
 
 // A world is a node, and what should be true of it.
@@ -28,171 +37,229 @@ type world struct {
 	t       *testing.T
 	node    *Node
 	agent   *Agent
+	backend string
 	ztunnel *ztunnel.Ztunnel
-	outage  bool
-	// namespaces says which are in the ambient mesh.
-	namespaces map[string]bool
+	// ztunnelDelay comes before each of its answers.
+	ztunnelDelay atomic.Int64
+	outage       bool
+	// allowPatches is nil unless an admission policy refuses the agent's writes.
+	allowPatches func()
+
+	namespaces []*district
 	pods       []*resident
 	history    []string
 }
 
-type resident struct {
-	*Pod
-	sidecar bool
-	label   string
+// A district is a namespace.
+type district struct {
+	name     string
+	ambient  bool
+	labelled time.Time
 }
 
+type resident struct {
+	*Pod
+	home     *district
+	sidecar  bool
+	label    string
+	labelled time.Time
+	// ownNAT says that its sandbox has a NAT rule that would take the application's connections.
+	ownNAT bool
+}
+
+func (p *resident) mode() Mode {
+	switch {
+	case p.sidecar:
+		return Sidecar
+	case p.label == "ambient" || p.home.ambient && p.label != "none":
+		return Ambient
+	}
+	return Free
+}
+
+// TestChaos does what happens to a busy node, in an order from the seed, under the race detector. It
+// checks each pod at the moment that its ADD returns, and the whole node at each settling.
 func TestChaos(t *testing.T) {
 	n := newNode(t)
 	n.AgentBinary = Repo("bin/race/install-cni")
-	w := &world{dice: dice{rand.New(rand.NewPCG(*seed, 0))}, t: t, node: n, namespaces: map[string]bool{}}
+	w := &world{dice: dice{rand.New(rand.NewPCG(*seed, 0))}, t: t, node: n, backend: "nftables"}
 	for i := range 3 {
-		w.namespaces[n.Namespace(i > 0)] = i > 0
+		w.namespaces = append(w.namespaces, &district{name: n.Namespace(i > 0), ambient: i > 0})
 	}
-	w.agent, w.ztunnel = n.StartAgent(), n.StartZtunnel()
+	w.agent = n.StartAgent()
+	w.connectZtunnel()
 	defer func() {
 		if t.Failed() {
-			t.Logf("seed %d, since the last settling: %s", *seed, strings.Join(w.history, ", "))
+			t.Logf("seed %d, on %s, since the last settling: %s", *seed, w.backend, strings.Join(w.history, ", "))
 		}
 	}()
+
 	for step := 1; step <= *steps; step++ {
-		if w.step(); step%25 == 0 || step == *steps {
+		w.step(step)
+		if step%settleEvery == 0 || step == *steps {
 			w.settle()
 		}
-		if step%250 == 0 {
+		if step%1000 == 0 {
 			t.Logf("seed %d: %d steps, %d pods", *seed, step, len(w.pods))
 		}
 	}
 }
 
-func (w *world) step() {
-	action := w.one("create", "create", "create", "create", "missed", "sandbox", "sandbox", "pod label", "pod label", "namespace label", "namespace label",
-		"delete", "delete", "delete without DEL", "kill agent", "switch back end", "ztunnel", "API", "flush pod", "flush node")
-	if len(w.pods) < 3 {
-		action = "create"
-	} else if len(w.pods) > 20 {
-		action = "delete"
-	}
+func (w *world) step(number int) {
+	event := w.choose(number)
 	var pod *resident
 	if len(w.pods) > 0 {
 		pod = w.pods[w.IntN(len(w.pods))]
 	}
-	n, namespace := w.node, w.one(slices.Sorted(maps.Keys(w.namespaces))...)
-	switch action {
-	case "create", "missed":
-		pod = &resident{sidecar: w.IntN(3) == 0}
-		pod.Pod = n.NewPod(namespace, Spec{Sidecar: pod.sidecar})
-		if w.pods = append(w.pods, pod); action == "missed" {
-			pod.Run()
-		} else {
-			w.add(pod)
-		}
-	case "sandbox":
-		pod.Must(Call{Verb: "DEL"})
-		pod.NewSandbox()
-		w.add(pod)
-	case "pod label":
-		pod.label = w.one("ambient", "none", "other")
-		pod.Patch("labels", Object{AmbientLabel: pod.label})
-	case "namespace label":
-		w.namespaces[namespace] = !w.namespaces[namespace]
-		n.Label(namespace, w.namespaces[namespace])
-	case "delete", "delete without DEL":
-		if action == "delete" {
-			pod.Must(Call{Verb: "DEL"})
-		}
-		pod.DestroySandbox()
-		pod.Delete()
-		w.pods = slices.DeleteFunc(w.pods, func(p *resident) bool { return p == pod })
-	case "kill agent", "switch back end":
-		w.restartAgent(action == "switch back end")
-	case "ztunnel":
-		Must(w.t, w.ztunnel.Stop())
-		w.ztunnel = n.ConnectZtunnel(nil)
-	case "API":
-		w.setOutage(!w.outage)
-	case "flush pod":
-		flush(w.t, pod.NS)
-	case "flush node":
-		flush(w.t, n.NS)
+	w.history = append(w.history, event.name)
+	if pod != nil {
+		w.history[len(w.history)-1] += " (" + pod.String() + ")"
 	}
-	w.history = append(w.history, action+" "+pod.String()+" "+namespace)
-}
-
-func (w *world) restartAgent(otherBackend bool) {
-	Must(w.t, Expect(!w.agent.Exited(), "the agent died:\n%s", Tail(w.node.Log(), 80)))
-	w.agent.Kill()
-	var backend Env
-	if otherBackend {
-		backend = Backends[w.one(slices.Sorted(maps.Keys(Backends))...)]
-	}
-	w.agent = w.node.LaunchAgent(backend)
-}
-
-func (w *world) setOutage(on bool) {
-	if on && !w.outage {
-		w.node.CutAPI()
-	} else if !on && w.outage {
-		w.node.RestoreAPI()
-	}
-	w.outage = on
+	event.happen(w, pod)
 }
 
 // add does as the kubelet: a sandbox whose ADD fails is thrown away, and the pod waits.
-func (w *world) add(pod *resident) {
-	answer := pod.Call(Call{})
-	if answer.Status == 0 {
-		pod.Run()
+func (w *world) add(pod *resident) { w.finishAdd(pod, pod.Call(Call{})) }
+
+func (w *world) finishAdd(pod *resident, answer Answer) {
+	if answer.Status != 0 {
+		Must(w.t, Expect(answer.Code == 11, "ADD of %s failed with code %d: %s", pod, answer.Code, answer.Msg))
+		pod.Must(Call{Verb: "DEL"})
+		pod.DestroySandbox()
 		return
 	}
-	Must(w.t, Expect(answer.Code == 11, "ADD of %s failed with code %d: %s", pod, answer.Code, answer.Msg))
-	pod.Must(Call{Verb: "DEL"})
-	pod.DestroySandbox()
+	// A label that the agent cannot have heard of yet excuses it.
+	heard := !w.outage && time.Since(pod.labelled) > watchLag && time.Since(pod.home.labelled) > watchLag
+	if mode := pod.mode(); mode == Sidecar || mode == Ambient && heard {
+		Must(w.t, Expect(pod.isCaptured(), "the ADD of %s has returned, and it is not captured", pod))
+		if mode == Ambient {
+			Must(w.t, pod.ServedBy(w.ztunnel))
+		}
+	}
+	pod.Run()
 }
 
+// isCaptured goes by real connections, out and in.
+func (p *resident) isCaptured() bool {
+	probe := p.Probe(4, Envoy)
+	defer probe.Close()
+	probe.Patience = 3 * time.Second
+	return probe.Where("app tcp service:80") == "15001" && probe.Where("remote tcp pod:80") == "15006"
+}
+
+// settle ends the faults, and waits until all is as it should be.
 func (w *world) settle() {
+	// Asking for the status wakes the pods that are wrong, so now and then the agent must manage without.
+	if w.IntN(8) > 0 {
+		w.expectNoLie()
+	}
 	w.setOutage(false)
-	// client-go backs off for up to a minute after an outage.
-	const limit = 90 * time.Second
-	Eventually(w.t, limit, w.agent.Ready)
+	w.ztunnelDelay.Store(0)
+	Eventually(w.t, settleLimit, w.agent.Ready)
 	for _, pod := range w.pods {
-		Eventually(w.t, limit, func() error {
+		Eventually(w.t, settleLimit, func() error {
 			if pod.NS == nil {
-				pod.NewSandbox()
+				pod.renew()
 				w.add(pod)
 			}
 			return Expect(pod.NS != nil, "%s does not start", pod)
 		})
 	}
-	Eventually(w.t, limit, w.verify)
+	if w.allowPatches != nil {
+		Eventually(w.t, settleLimit, w.verifyRefusalsShow)
+		w.allowPatches()
+		w.allowPatches = nil
+	}
+	Eventually(w.t, settleLimit, func() error { return errors.Join(w.verifyPods(), w.verifyNode()) })
+	Eventually(w.t, settleLimit, w.verifyStatus)
+	Must(w.t, w.agent.Live())
 	w.history = nil
 }
 
-func (w *world) verify() error {
-	var errs []error
-	var ambientIPs []string
-	live := map[netns.ID]bool{}
+// expectNoLie holds the status against real packets while the faults last. A pod may be changing its
+// mode just then, so only a claim that outlasts three looks counts.
+func (w *world) expectNoLie() {
+	suspects := slices.Clone(w.pods)
+	for range 3 {
+		statuses, err := w.agent.Statuses()
+		if err != nil {
+			// An agent that has yet to start claims nothing.
+			return
+		}
+		suspects = slices.DeleteFunc(suspects, func(pod *resident) bool {
+			return pod.NS == nil || statuses[pod.String()].State != message.Captured || pod.isCaptured()
+		})
+		if len(suspects) == 0 {
+			return
+		}
+	}
+	w.t.Fatalf("the status says captured of %v, and packets say otherwise", suspects)
+}
+
+// verifyRefusalsShow wants no pod called healthy whose annotation says the opposite of its mode.
+func (w *world) verifyRefusalsShow() error {
+	statuses, err := w.agent.Statuses()
 	for _, pod := range w.pods {
-		live[pod.NS.ID] = true
-		switch {
-		case pod.sidecar:
-			errs = append(errs, pod.Is(Sidecar), pod.Annotated(false))
-		case pod.label == "ambient" || w.namespaces[pod.Namespace] && pod.label != "none":
-			errs, ambientIPs = append(errs, enrolled(pod.Pod, w.ztunnel)()), append(ambientIPs, pod.IPs[0].String())
+		status := statuses[pod.String()]
+		isHonest := pod.Annotated(pod.mode() == Ambient) == nil || strings.Contains(status.Problem, "the policy forbids it")
+		err = errors.Join(err, Expect(isHonest, "%s has the wrong annotation, and the status %+v", pod, status))
+	}
+	return err
+}
+
+func (w *world) verifyPods() (err error) {
+	for _, pod := range w.pods {
+		switch pod.mode() {
+		case Sidecar:
+			err = errors.Join(err, pod.Is(Sidecar), pod.Annotated(false))
+		case Ambient:
+			err = errors.Join(err, enrolled(pod.Pod, w.ztunnel)())
 		default:
-			errs = append(errs, released(pod.Pod, w.ztunnel)())
+			err = errors.Join(err, released(pod.Pod, w.ztunnel)())
+		}
+	}
+	return err
+}
+
+var podAddresses = regexp.MustCompile(`10\.12[89]\.\d+\.\d+`)
+
+// verifyNode wants nothing held for a pod that has gone.
+func (w *world) verifyNode() (err error) {
+	var ambientIPs []string
+	live, records := map[netns.ID]bool{}, map[string]bool{}
+	for _, pod := range w.pods {
+		live[pod.NS.ID], records[pod.UID+".json"] = true, true
+		if pod.mode() == Ambient {
+			ambientIPs = append(ambientIPs, pod.IPs[0].String())
 		}
 	}
 	for id := range w.agent.Holds() {
-		errs = append(errs, Expect(live[id], "the agent holds a dead namespace"))
+		err = errors.Join(err, Expect(live[id], "the agent holds a dead namespace"))
 	}
-	records, _ := os.ReadDir(w.node.RunDir + "/sandboxes")
-	for _, record := range records {
-		errs = append(errs, Expect(slices.ContainsFunc(w.pods, func(p *resident) bool { return p.UID+".json" == record.Name() }), "%s is left over", record.Name()))
+	files, _ := os.ReadDir(w.node.RunDir + "/sandboxes")
+	for _, file := range files {
+		err = errors.Join(err, Expect(records[file.Name()], "%s is left over", file.Name()))
 	}
-	probed := regexp.MustCompile(`10\.12[89]\.\d+\.\d+`).FindAllString(netState(w.t, w.node.NS), -1)
+
+	probed := podAddresses.FindAllString(netState(w.t, w.node.NS), -1)
 	slices.Sort(probed)
 	slices.Sort(ambientIPs)
-	return errors.Join(errors.Join(errs...), w.agent.Ready(), Expect(slices.Equal(probed, ambientIPs), "the probe rule has %v, want %v", probed, ambientIPs),
-		Expect(len(w.ztunnel.Workloads()) == len(ambientIPs), "ztunnel has %d pods, want %d", len(w.ztunnel.Workloads()), len(ambientIPs)))
+	served := slices.Collect(maps.Keys(w.ztunnel.Workloads()))
+	return errors.Join(err, w.agent.Ready(),
+		Expect(slices.Equal(probed, ambientIPs), "the probe rule has %v, want %v", probed, ambientIPs),
+		Expect(len(served) == len(ambientIPs), "ztunnel has %d pods, want %d", len(served), len(ambientIPs)))
+}
+
+// verifyStatus wants the status to say of every pod what the packets have just shown, and to name no other.
+func (w *world) verifyStatus() error {
+	statuses, err := w.agent.Statuses()
+	words := map[Mode]string{Free: "none outside", Sidecar: "sidecar captured", Ambient: "ambient captured"}
+	for _, pod := range w.pods {
+		status := statuses[pod.String()]
+		namesOwnNAT := strings.Contains(strings.Join(status.Caveats, " "), "NAT rules of its own")
+		isTrue := string(status.Mode)+" "+string(status.State) == words[pod.mode()] &&
+			(namesOwnNAT || !pod.ownNAT || pod.mode() == Free)
+		err = errors.Join(err, Expect(isTrue, "%s is %s, and its status is %+v", pod, words[pod.mode()], status))
+	}
+	return errors.Join(err, Expect(len(statuses) == len(w.pods), "the status has %d pods, want %d", len(statuses), len(w.pods)))
 }

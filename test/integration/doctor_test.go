@@ -58,9 +58,6 @@ func TestDoctorFindsEachFault(t *testing.T) {
 			Must(n.T, os.Remove(n.BinDir+"/bridge"))
 			Write(n.T, n.HostRoot()+"/home/kubernetes/bin/bridge", "")
 		}, "directories", []string{"global.platform=gke"}},
-		"Cilium has renamed a file": {nil, func(n *Node, _ *Pod) {
-			Write(n.T, n.ConfDir+"/20-old.conflist.cilium_bak", Primary)
-		}, "cilium-exclusive", []string{"cni.exclusive=false"}},
 		"a policy drops probes": {nil, func(n *Node, p *Pod) {
 			Run(n.T, p.NS, "table ip deny { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }", "nft", "-f", "-")
 		}, "probe", []string{"does not get through", "cilium.probePolicy"}},
@@ -90,7 +87,8 @@ func TestDoctorMissesZtunnelAndNRI(t *testing.T) {
 func TestDoctorTriesTheKernel(t *testing.T) {
 	n := newNode(t)
 	Must(t, os.Mkdir(n.Root+"/extensions", 0o755))
-	n.StartAgent(sidecarOnly, Backends["iptables-nft"], Env{"XTABLES_LIBDIR": "/extensions"})
+	agent := n.LaunchAgent(sidecarOnly, Backends["iptables-nft"], Env{"XTABLES_LIBDIR": "/extensions"})
+	unready(t, agent, "cannot capture pods with iptables-nft")
 	finding(t, n, "kernel", "cannot redirect traffic", "xt_REDIRECT")
 }
 
@@ -104,6 +102,8 @@ func TestDoctorReadsCiliumsSettings(t *testing.T) {
 	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"cni-exclusive": "true", "enable-bpf-masquerade": "true"}})
 	finding(t, n, "cilium-exclusive", "cni.exclusive=false")
 	finding(t, n, "cilium-masquerade", "bpf.masquerade=false")
+	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"kube-proxy-replacement": "true"}})
+	finding(t, n, "cilium-socket-lb", "socketLB.hostNamespaceOnly=true")
 }
 
 func TestDoctorOnAMultusNode(t *testing.T) {

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"testing"
@@ -96,4 +97,25 @@ func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
 	// A call that outlasted the runtime's timeout would let the container through.
 	Must(t, r.RunPodSandbox(t.Context(), &api.RunPodSandboxRequest{Pod: sandboxOf(slow)}))
 	held(sandboxOf(slow), "has not finished")
+}
+
+// A pod that never restarts fails for good if one of its containers is refused.
+func TestGateNeverRefusesAPodThatIsCaptured(t *testing.T) {
+	n := newNode(t)
+	_, z, pod := meshNode(n, Env{"NRI_ENABLED": "true"})
+	r := startRuntime(t, n)
+	Must(t, z.Stop())
+	finding(t, n, "ztunnel")
+	n.CutAPI()
+	flush(t, pod.NS)
+	Must(t, errors.Join(r.create(sandboxOf(pod)), pod.Is(Ambient)))
+}
+
+func TestDoctorLeavesAMultusPodToTheGate(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(sidecarOnly, Env{"NRI_ENABLED": "true", "CHAINED_CNI_PLUGIN": "false"})
+	pod := sidecarPod(n, nil)
+	finding(t, n, "multus", pod.String())
+	startRuntime(t, n)
+	silent(t, n)
 }

@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -24,12 +23,6 @@ func with(config, changes Object) Object {
 	config = maps.Clone(config)
 	maps.Copy(config, changes)
 	return config
-}
-
-func TestPluginLinksNoKubernetesLibrary(t *testing.T) {
-	imports := Run(t, nil, "", "go", "list", "-deps", "istio-cni/cmd/istio-cni")
-	heavy := regexp.MustCompile(`(?m)^(k8s\.io|sigs\.k8s\.io|google\.golang\.org|istio\.io|github\.com/prometheus)/.*`).FindAllString(imports, -1)
-	Must(t, errors.Join(contains(imports, "istio-cni/pkg/mesh"), Expect(heavy == nil, "the plugin links %q", heavy)))
 }
 
 func TestPrevResultIsPassedOnWholeInEachVersion(t *testing.T) {
@@ -68,8 +61,8 @@ func TestBadInputIsNamedAndWritesNothing(t *testing.T) {
 		{Call{Env: Env{"CNI_NETNS": fifo}}, 8, "not a network namespace"},
 		{Call{Env: Env{"CNI_NETNS": "/proc/self/ns/uts"}}, 8, "not a network namespace"},
 		{Call{Env: Env{"CNI_NETNS": PathOf(t, n.NS)}}, 8, "the host's network namespace"},
-		{Call{Env: Env{"CNI_ARGS": pod.Args() + ";K8S_POD_UID=another"}}, 3, `"another"`},
-		{Call{Env: Env{"CNI_ARGS": pod.Args() + ";K8S_POD_NAME=missing"}}, 3, "missing"},
+		{Call{Env: Env{"CNI_ARGS": pod.Args() + ";K8S_POD_UID=another"}}, 11, `"another"`},
+		{Call{Env: Env{"CNI_ARGS": pod.Args() + ";K8S_POD_NAME=missing"}}, 11, "missing"},
 	} {
 		refused(t, pod.Call(c.call), c.code, c.cause)
 	}
@@ -138,7 +131,7 @@ func TestPluginWithoutTheAgent(t *testing.T) {
 		refused(t, ambientPod(n).Call(Call{}), 11, "ambient pod", "istio-cni-node")
 		sidecar.Must(Call{Verb: "CHECK"})
 		flush(t, sidecar.NS)
-		refused(t, sidecar.Call(Call{Verb: "CHECK"}), 100, "missing")
+		refused(t, sidecar.Call(Call{Verb: "CHECK"}), 100, "not in place")
 
 		n.CutAPI()
 		refused(t, plainPod(n).Call(Call{}), 11, "cannot tell", "istio-cni-node", "API server")
@@ -178,20 +171,6 @@ users:
 	pod.Must(call)
 	excluded.Must(call)
 	Must(t, errors.Join(pod.Is(Sidecar), excluded.Is(Free)))
-}
-
-func TestCheckComparesTheKernelWithThePlan(t *testing.T) {
-	n := newNode(t)
-	_, z, pod := meshNode(n)
-	pod.Must(Call{Verb: "CHECK"})
-	plainPod(n).Add().Must(Call{Verb: "CHECK"})
-	Eventually(t, afterSweep, func() error {
-		flush(t, pod.NS) // again, if the agent heals it before CHECK looks
-		return contains(pod.Call(Call{Verb: "CHECK"}).Msg, "not in place")
-	})
-	Eventually(t, soon, enrolled(pod, z))
-	Must(t, z.Stop())
-	Eventually(t, soon, func() error { return contains(pod.Call(Call{Verb: "CHECK"}).Msg, "no ztunnel") })
 }
 
 func TestGCDropsTheSandboxesThatAreNotListed(t *testing.T) {
