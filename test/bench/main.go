@@ -33,6 +33,7 @@ func main() {
 			if *only == "" || *only == backend {
 				fmt.Printf("\n%s\n", backend)
 				measure(cluster.NewNode(t), Backends[backend])
+				measureCrowd(cluster.NewNode(t), Backends[backend])
 			}
 		}
 		return 0
@@ -44,8 +45,10 @@ func row(name, format string, args ...any) {
 }
 
 func compared(name string, took, baseline time.Duration, more string) {
-	row(name, "%8.1f ms %7.2fx  %s", took.Seconds()*1000, float64(took)/float64(baseline), more)
+	row(name, "%8.1f ms %7.2fx  %s", milliseconds(took), float64(took)/float64(baseline), more)
 }
+
+func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
 
 func median(times []time.Duration) time.Duration {
 	return slices.Sorted(slices.Values(times))[len(times)/2]
@@ -77,7 +80,8 @@ func timeAdds(pods []*Pod) (took, baseline time.Duration) {
 	ours, nothing := calls(pods[0].Node)
 	var times, baselines []time.Duration
 	for _, pod := range pods {
-		baselines, times = append(baselines, pod.Must(nothing).Took), append(times, pod.Must(ours).Took)
+		baselines = append(baselines, pod.Must(nothing).Took)
+		times = append(times, pod.Must(ours).Took)
 		time.Sleep(50 * time.Millisecond)
 	}
 	return median(times), median(baselines)
@@ -97,9 +101,9 @@ func burst(pods []*Pod, call Call) time.Duration {
 	return time.Since(began)
 }
 
-// idle returns the agent's memory in MiB, and its percentage of a core over three of its sweeps.
+// idle returns the agent's memory in MiB, and its percentage of a core over five of its sweeps.
 func idle(agent *Agent) (mib, percent float64) {
-	const window = 24 * time.Second
+	const window = 40 * time.Second
 	time.Sleep(2 * time.Second)
 	_, before := agent.Usage()
 	time.Sleep(window)
@@ -119,33 +123,43 @@ func restart(n *Node, agent *Agent, backend Env) (*Agent, time.Duration) {
 	return agent, time.Since(began)
 }
 
+type kind struct {
+	name, namespace string
+	mode            Mode
+}
+
 func measure(n *Node, backend Env) {
-	agent := n.StartAgent(backend)
-	z := n.StartZtunnel()
-	kinds := []struct {
-		name, namespace string
-		mode            Mode
-	}{{"excluded namespace", "kube-system", Free}, {"outside the mesh", n.Namespace(false), Free},
-		{"sidecar", n.Namespace(false), Sidecar}, {"ambient", n.Namespace(true), Ambient}}
-	var baseline, took time.Duration
-	for _, kind := range kinds {
-		pods := newPods(n, timedPods, kind.namespace, Spec{Sidecar: kind.mode == Sidecar})
-		requests := n.Requests()
-		took, baseline = timeAdds(pods)
-		compared("ADD, "+kind.name, took, baseline, fmt.Sprintf("%.1f API requests", float64(n.Requests()-requests)/timedPods))
-		verify(pods, kind.mode)
-	}
-	ours, nothing := calls(n)
-	for _, kind := range kinds[2:] {
-		pods := newPods(n, burstPods, kind.namespace, Spec{Sidecar: kind.mode == Sidecar})
-		empty := burst(pods, nothing)
-		compared(fmt.Sprintf("%d %s pods, 16 at a time", burstPods, kind.name), burst(pods, ours), empty, "")
-		verify(pods, kind.mode)
-	}
+	agent, z := n.StartAgent(backend), n.StartZtunnel()
+	sidecar, ambient := kind{"sidecar", n.Namespace(false), Sidecar}, kind{"ambient", n.Namespace(true), Ambient}
+	measureAdd(n, kind{"excluded namespace", "kube-system", Free})
+	measureAdd(n, kind{"outside the mesh", n.Namespace(false), Free})
+	measureAdd(n, sidecar)
+	baseline := measureAdd(n, ambient)
+	sidecars, ambients := measureBurst(n, sidecar), measureBurst(n, ambient)
+
 	mib, percent := idle(agent)
 	row(fmt.Sprintf("Agent, idle with %d pods", 4*timedPods+2*burstPods), "%8.1f MiB %5.2f%% of a core", mib, percent)
+	measureHealing(n, sidecars, ambients)
 	Must(n.T, z.Stop())
-	agent, took = restart(n, agent, backend)
+	agent, took := restart(n, agent, backend)
 	compared("Restart until the snapshot", took, baseline, "")
 	agent.Kill()
+}
+
+func measureAdd(n *Node, k kind) (baseline time.Duration) {
+	pods := newPods(n, timedPods, k.namespace, Spec{Sidecar: k.mode == Sidecar})
+	before := n.Requests()
+	took, baseline := timeAdds(pods)
+	compared("ADD, "+k.name, took, baseline, fmt.Sprintf("%.1f API requests", float64(n.Requests()-before)/timedPods))
+	verify(pods, k.mode)
+	return baseline
+}
+
+func measureBurst(n *Node, k kind) []*Pod {
+	ours, nothing := calls(n)
+	pods := newPods(n, burstPods, k.namespace, Spec{Sidecar: k.mode == Sidecar})
+	baseline := burst(pods, nothing)
+	compared(fmt.Sprintf("%d %s pods, 16 at a time", burstPods, k.name), burst(pods, ours), baseline, "")
+	verify(pods, k.mode)
+	return pods
 }
