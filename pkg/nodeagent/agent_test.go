@@ -12,6 +12,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"istio-cni/internal/node/kube/kubetest"
+	"istio-cni/internal/node/nrigate"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/zds"
@@ -166,7 +167,7 @@ func TestCheckFailsOnlyForAPodThatIsNotCaptured(t *testing.T) {
 func TestTheGatePassesACapturedPodWithoutZtunnel(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	gate, named := gateAgent{r.server}, r.newCall(message.Add, "a").Sandbox
+	gate, named := gateAgent{r.server}, nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
 	named.Path = "/nowhere"
 	if gate.Capture(t.Context(), named) == nil || gate.WasCaptured(named) {
 		t.Error("a sandbox that the agent cannot open was let through")

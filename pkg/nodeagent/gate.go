@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"istio-cni/internal/node/nrigate"
 	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/message"
 	"istio-cni/pkg/mesh"
@@ -15,8 +16,9 @@ import (
 type gateAgent struct{ *server }
 
 // Capture is ADD for a sandbox that the plugin may or may not have announced.
-func (g gateAgent) Capture(ctx context.Context, named message.Sandbox) error {
-	if named.Path == "" {
+func (g gateAgent) Capture(ctx context.Context, sandbox nrigate.Sandbox) error {
+	named := sandbox.Sandbox
+	if sandbox.HostNetwork {
 		return g.checkHostNetwork(named)
 	}
 	if g.isExempt(named) {
@@ -94,10 +96,11 @@ func (g gateAgent) isExempt(named message.Sandbox) bool {
 }
 
 // Adopt saves a search. A pod that it fails for is the reconciler's to find and to report.
-func (g gateAgent) Adopt(ctx context.Context, named message.Sandbox) {
+func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
+	named := sandbox.Sandbox
 	// The runtime also lists the stopped sandboxes of deleted pods, which are not worth a request each.
 	obj, _ := g.cached(named)
-	if obj == nil || named.Path == "" || g.isExempt(named) {
+	if obj == nil || sandbox.HostNetwork || g.isExempt(named) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, addTimeout)
@@ -119,8 +122,8 @@ func (g gateAgent) Adopt(ctx context.Context, named message.Sandbox) {
 }
 
 // WasCaptured goes by the pod's last outcome.
-func (g gateAgent) WasCaptured(named message.Sandbox) bool {
-	obj, _ := g.cached(named)
+func (g gateAgent) WasCaptured(sandbox nrigate.Sandbox) bool {
+	obj, _ := g.cached(sandbox.Sandbox)
 	if obj == nil {
 		return false
 	}
@@ -130,5 +133,5 @@ func (g gateAgent) WasCaptured(named message.Sandbox) bool {
 	}
 	last := p.published.Load()
 	wasServed := last.status.State == message.Captured || isAnnotated(obj)
-	return wasServed && last.capturedID != "" && last.capturedID == named.ContainerID
+	return wasServed && last.capturedID != "" && last.capturedID == sandbox.ContainerID
 }

@@ -24,14 +24,21 @@ const replyMargin = 20 * time.Millisecond
 
 var errUnfinished = errors.New("the agent has not finished capturing it")
 
-// Agent is what the gate needs of the node agent. A sandbox on the host's network has no Path.
+// A Sandbox is a pod's sandbox as the runtime describes it.
+type Sandbox struct {
+	message.Sandbox
+	// HostNetwork says that the runtime lists no network namespace for it.
+	HostNetwork bool
+}
+
+// Agent is what the gate needs of the node agent.
 type Agent interface {
 	// Capture returns nil once the sandbox is captured, or known to be outside the mesh.
-	Capture(context.Context, message.Sandbox) error
+	Capture(context.Context, Sandbox) error
 	// Adopt tells the agent of a sandbox that was running before the gate connected.
-	Adopt(context.Context, message.Sandbox)
+	Adopt(context.Context, Sandbox)
 	// WasCaptured reports, without waiting, that the last look found this very sandbox captured.
-	WasCaptured(message.Sandbox) bool
+	WasCaptured(Sandbox) bool
 }
 
 // A session answers the calls of one connection to the runtime.
@@ -80,7 +87,7 @@ func (s *session) CreateContainer(
 	return nil, nil, nil
 }
 
-func (s *session) await(sandbox message.Sandbox) error {
+func (s *session) await(sandbox Sandbox) error {
 	try := s.start(sandbox)
 	select {
 	case <-try.done:
@@ -95,7 +102,7 @@ func (s *session) await(sandbox message.Sandbox) error {
 }
 
 // start joins the sandbox's attempt, or begins one.
-func (s *session) start(sandbox message.Sandbox) *attempt {
+func (s *session) start(sandbox Sandbox) *attempt {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if try := s.attempts[sandbox.ContainerID]; try != nil {
@@ -113,16 +120,16 @@ func (s *session) start(sandbox message.Sandbox) *attempt {
 	return try
 }
 
-func describe(pod *api.PodSandbox) message.Sandbox {
-	sandbox := message.Sandbox{
+func describe(pod *api.PodSandbox) Sandbox {
+	sandbox := Sandbox{HostNetwork: true, Sandbox: message.Sandbox{
 		Namespace:   pod.GetNamespace(),
 		Name:        pod.GetName(),
 		UID:         pod.GetUid(),
 		ContainerID: pod.GetId(),
-	}
+	}}
 	for _, namespace := range pod.GetLinux().GetNamespaces() {
 		if namespace.GetType() == "network" {
-			sandbox.Path = namespace.GetPath()
+			sandbox.HostNetwork, sandbox.Path = false, namespace.GetPath()
 		}
 	}
 	return sandbox
