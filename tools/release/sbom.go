@@ -69,7 +69,7 @@ func (r *release) billOfMaterials(im *image) (file, error) {
 		if err != nil {
 			return file{}, err
 		}
-		ref := "image/" + v.platform.String()
+		ref := "image/" + v.String()
 		b.add(root, component{Ref: ref, Type: "container", Name: im.tag.RepositoryStr(), Version: r.version,
 			Hashes: []hash{{"SHA-256", digest.Hex}}})
 		b.addPackages(ref, v.debs)
