@@ -80,7 +80,7 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 		TokenRefused: "the agent's service account is gone",
 	}[daemonSet.State]
 
-	next, own := repository(daemonSet.Image), repository(f.OwnImage)
+	next, own := Repository(daemonSet.Image), Repository(f.OwnImage)
 	switch {
 	case f.Displaced:
 		return Stay, "another agent has taken over"
@@ -94,8 +94,8 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 	return Stay, "another agent will follow"
 }
 
-// repository returns an image's name without its tag and digest. A registry's port is no tag.
-func repository(image string) string {
+// Repository returns an image's name without its tag and digest. A registry's port is no tag.
+func Repository(image string) string {
 	image, _, _ = strings.Cut(image, "@")
 	if colon := strings.LastIndex(image, ":"); colon > strings.LastIndex(image, "/") {
 		return image[:colon]

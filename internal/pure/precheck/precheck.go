@@ -4,11 +4,11 @@ package precheck
 
 import (
 	"fmt"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"istio-cni/internal/pure/cluster"
+	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/netconf"
 	"istio-cni/internal/pure/survey"
@@ -73,20 +73,11 @@ func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
 
 // checkRepository warns that an agent knows a rollback only by a change of the image's repository.
 func (c *checker) checkRepository(current, next string) {
-	if repository(current) == repository(next) {
-		c.differences.add("rollback", "Both images are in the repository "+repository(next)+
+	if decide.Repository(current) == decide.Repository(next) {
+		c.differences.add("rollback", "Both images are in the repository "+decide.Repository(next)+
 			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
 			"Push the image to a repository that holds no image of Istio's.")
 	}
-}
-
-// repository drops an image's digest and tag.
-func repository(image string) string {
-	name, _, _ := strings.Cut(image, "@")
-	if colon := strings.LastIndex(name, ":"); colon > strings.LastIndex(name, "/") {
-		return name[:colon]
-	}
-	return name
 }
 
 // command uses the tool that made the DaemonSet, since any other's change would be undone.
