@@ -39,7 +39,8 @@ func startInCgroup(t T, cmd *exec.Cmd) {
 		if _, err := os.Stat(home); err != nil {
 			continue
 		}
-		// Under our own cgroup our limits still apply. In version 2, one with processes has no controllers to hand down.
+		// Under our own cgroup our limits still apply. In version 2, one with processes has no
+		// controllers to hand down.
 		parent := home
 		if unified() {
 			parent = cgroupRoot
@@ -67,7 +68,8 @@ func startInCgroup(t T, cmd *exec.Cmd) {
 func delegate(t T, dir string) {
 	control := dir + "/cgroup.subtree_control"
 	for _, name := range strings.Fields(Read(dir + "/cgroup.controllers")) {
-		if slices.Contains([]string{"cpu", "cpuset", "hugetlb", "memory", "pids"}, name) && !slices.Contains(strings.Fields(Read(control)), name) {
+		needed := slices.Contains([]string{"cpu", "cpuset", "hugetlb", "memory", "pids"}, name)
+		if needed && !slices.Contains(strings.Fields(Read(control)), name) {
 			Eventually(t, 5*time.Second, func() error { return os.WriteFile(control, []byte("+"+name), 0) })
 			t.Cleanup(func() { _ = os.WriteFile(control, []byte("-"+name), 0) })
 		}

@@ -5,6 +5,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -24,7 +25,8 @@ const (
 	logs     = "/run/logs"
 	standin  = "localhost/standin:1"
 	conflist = "{\r\n\t\"cniVersion\": \"1.0.0\", \"name\": \"pods\", \"plugins\": [\r\n" +
-		`{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.245.0.0/24"}}` + "\r\n]}"
+		`{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, ` +
+		`"ipam": {"type": "host-local", "subnet": "10.245.0.0/24"}}` + "\r\n]}"
 )
 
 // A node is the whole cluster: one machine with the control plane, the kubelet and containerd.
@@ -55,13 +57,18 @@ func prepareMachine(t T) {
 	for _, dir := range []string{"/etc", "/opt", "/var/lib", "/var/log"} {
 		Overlay(t, dir)
 	}
-	for _, dir := range []string{"/etc/cni", "/opt/cni", "/var/lib/cni", "/var/lib/kubelet", "/var/lib/containerd", "/var/lib/rancher", "/var/log/pods", "/dev/shm"} {
+	for _, dir := range []string{
+		"/etc/cni", "/opt/cni", "/var/lib/cni", "/var/lib/kubelet", "/var/lib/containerd", "/var/lib/rancher",
+		"/var/log/pods", "/dev/shm",
+	} {
 		Must(t, os.MkdirAll(dir, 0o755))
 		Must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755"))
 	}
 	// The kubelet would set these for the whole machine.
-	for name, value := range map[string]string{"vm/overcommit_memory": "1", "vm/panic_on_oom": "0", "kernel/panic": "10", "kernel/panic_on_oops": "1",
-		"kernel/keys/root_maxkeys": "1000000", "kernel/keys/root_maxbytes": "25000000"} {
+	for name, value := range map[string]string{
+		"vm/overcommit_memory": "1", "vm/panic_on_oom": "0", "kernel/panic": "10", "kernel/panic_on_oops": "1",
+		"kernel/keys/root_maxkeys": "1000000", "kernel/keys/root_maxbytes": "25000000",
+	} {
 		Write(t, "/run/sysctl/"+name, value)
 		Must(t, unix.Mount("/run/sysctl/"+name, "/proc/sys/"+name, "", unix.MS_BIND, ""))
 	}
@@ -70,7 +77,11 @@ func prepareMachine(t T) {
 	Must(t, unix.Sethostname([]byte(nodeName)))
 	Must(t, os.MkdirAll(logs, 0o755))
 	// Both ends of the link stay here, so the default route leads nowhere.
-	Run(t, nil, "link add node0 up type veth peer name void0\nlink set void0 up\naddr add "+NodeIP+"/24 dev node0\nroute add default dev node0", "ip", "-batch", "-")
+	const network = `link add node0 up type veth peer name void0
+		link set void0 up
+		addr add ` + NodeIP + `/24 dev node0
+		route add default dev node0`
+	Run(t, nil, network, "ip", "-batch", "-")
 	Sysctl(t, nil, "ipv4/ip_forward", "1")
 }
 
@@ -100,15 +111,30 @@ func (n *node) startContainerd(t T, confDir, binDir, more string) {
 %s`, standin, confDir, binDir, more))
 	n.containerd = n.run("containerd", "--config", "/run/containerd.toml")
 	Eventually(t, 30*time.Second, func() error {
-		return Expect(Command(nil, nil, "", "ctr", "--connect-timeout=1s", "version").Status == 0, "containerd did not start:\n%s", Tail(Read(logs+"/containerd"), 10))
+		out := Command(nil, nil, "", "ctr", "--connect-timeout=1s", "version")
+		return Expect(out.Status == 0, "containerd did not start:\n%s", Tail(Read(logs+"/containerd"), 10))
 	})
 }
 
 func (n *node) start(t T) {
-	n.run("kube-controller-manager", "--kubeconfig="+Kubeconfig, "--leader-elect=false", "--secure-port=0", "--root-ca-file="+CAFile,
-		"--service-account-private-key-file="+AccountKey, "--flex-volume-plugin-dir=/run/flex", "--node-monitor-period=1s", "--kube-api-qps=200")
+	n.run("kube-controller-manager", "--kubeconfig="+Kubeconfig, "--leader-elect=false", "--secure-port=0",
+		"--root-ca-file="+CAFile, "--service-account-private-key-file="+AccountKey,
+		"--flex-volume-plugin-dir=/run/flex", "--node-monitor-period=1s", "--kube-api-qps=200")
 	n.run("kube-scheduler", "--kubeconfig="+Kubeconfig, "--leader-elect=false", "--secure-port=0")
 	n.startContainerd(t, "/etc/cni/net.d", "/opt/cni/bin", "")
+	n.importImages(t)
+	n.startKubelet(t)
+	n.startKubeProxy(t)
+
+	Eventually(t, 2*time.Minute, func() error {
+		rootErr := n.Try("GET", "/api/v1/namespaces/default/configmaps/kube-root-ca.crt", nil, nil)
+		taints, nodeErr := n.taints()
+		err := errors.Join(rootErr, nodeErr, Expect(taints == "[]", "it has the taints %s", taints))
+		return Expect(err == nil, "the node is not ready: %v\n%s", err, Tail(Read(logs+"/kubelet"), 15))
+	})
+}
+
+func (n *node) importImages(t T) {
 	Run(t, nil, standinImage(t), "ctr", "-n", "k8s.io", "images", "import", "-")
 	Run(t, nil, "", "ctr", "-n", "k8s.io", "images", "import", Repo("dist/install-cni.tar"))
 	for name := range strings.FieldsSeq(Run(t, nil, "", "ctr", "-n", "k8s.io", "images", "ls", "-q")) {
@@ -116,27 +142,34 @@ func (n *node) start(t T) {
 			n.image = name
 		}
 	}
+}
 
+func (n *node) startKubelet(t T) {
 	var files unix.Rlimit
 	Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &files))
-	// Only this network namespace can reach the kubelet, so it asks for no credentials.
-	Write(t, "/run/kubelet.json", JSON(Object{"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-		"authentication": Object{"anonymous": Object{"enabled": true}, "webhook": Object{"enabled": false}}, "authorization": Object{"mode": "AlwaysAllow"},
-		"containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock", "cgroupDriver": "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
-		"oomScoreAdj": 0, "maxOpenFiles": files.Max, "protectKernelDefaults": true, "volumePluginDir": "/run/flex", "resolvConf": "",
-		"evictionHard": Object{"memory.available": "50Mi"}, "imageGCHighThresholdPercent": 100, "localStorageCapacityIsolation": false}))
+	Write(t, "/run/kubelet.json", JSON(Object{
+		"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+		// Only this network namespace can reach the kubelet, so it asks for no credentials.
+		"authentication": Object{"anonymous": Object{"enabled": true}, "webhook": Object{"enabled": false}},
+		"authorization":  Object{"mode": "AlwaysAllow"},
+
+		"containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+		"cgroupDriver":             "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
+		"oomScoreAdj": 0, "maxOpenFiles": files.Max, "protectKernelDefaults": true,
+		"volumePluginDir": "/run/flex", "resolvConf": "", "evictionHard": Object{"memory.available": "50Mi"},
+		"imageGCHighThresholdPercent": 100, "localStorageCapacityIsolation": false,
+	}))
 	n.run("kubelet", "--config=/run/kubelet.json", "--kubeconfig="+Kubeconfig, "--node-ip="+NodeIP)
-	Write(t, "/run/proxy.json", JSON(Object{"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "iptables",
+}
+
+func (n *node) startKubeProxy(t T) {
+	Write(t, "/run/proxy.json", JSON(Object{
+		"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "iptables",
 		"clientConnection": Object{"kubeconfig": Kubeconfig}, "clusterCIDR": "10.245.0.0/24", "oomScoreAdj": 0,
 		// It must leave conntrack alone: the size is the machine's, and the module may not be loaded yet.
-		"conntrack": Object{"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"}}))
+		"conntrack": Object{"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+	}))
 	n.run("kube-proxy", "--config=/run/proxy.json")
-
-	Eventually(t, 2*time.Minute, func() error {
-		err := n.Try("GET", "/api/v1/namespaces/default/configmaps/kube-root-ca.crt", nil, nil)
-		taints, missing := n.taints()
-		return Expect(err == nil && missing == nil && taints == "[]", "the node is not ready: %v %v %s\n%s", err, missing, taints, Tail(Read(logs+"/kubelet"), 15))
-	})
 }
 
 func (n *node) taints() (string, error) {
@@ -161,8 +194,12 @@ func standinImage(t T) string {
 		return b.String()
 	}
 	layer := pack(map[string]string{"standin": Read(Repo("bin/standin"))})
-	return pack(map[string]string{"layer.tar": layer,
-		"manifest.json": JSON([]Object{{"Config": "config.json", "RepoTags": []string{standin}, "Layers": []string{"layer.tar"}}}),
-		"config.json": JSON(Object{"os": "linux", "architecture": runtime.GOARCH, "config": Object{"Entrypoint": []string{"/standin"}},
-			"rootfs": Object{"type": "layers", "diff_ids": []string{fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(layer)))}}})})
+	manifest := Object{"Config": "config.json", "RepoTags": []string{standin}, "Layers": []string{"layer.tar"}}
+	config := Object{
+		"os": "linux", "architecture": runtime.GOARCH, "config": Object{"Entrypoint": []string{"/standin"}},
+		"rootfs": Object{"type": "layers", "diff_ids": []string{fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(layer)))}},
+	}
+	return pack(map[string]string{
+		"layer.tar": layer, "manifest.json": JSON([]Object{manifest}), "config.json": JSON(config),
+	})
 }

@@ -1,6 +1,11 @@
 package e2e
 
 import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os/exec"
+	"path"
 	"strings"
 	"testing"
 	"time"
@@ -10,47 +15,6 @@ import (
 
 // patience allows for the kubelet's pauses between attempts.
 const patience = 2 * time.Minute
-
-func kubectl(t T, args ...string) string {
-	t.Helper()
-	return strings.TrimSpace(Run(t, nil, "", append([]string{"kubectl"}, args...)...))
-}
-
-// helm installs or upgrades the chart, with these values and no others.
-func helm(t *testing.T, wait bool, values ...string) {
-	t.Helper()
-	argv := []string{"helm", "upgrade", "--install", "istio-cni", Repo("deploy/charts/istio-cni"), "-n", "istio-system", "--reset-values",
-		"--set", "profile=ambient,pullPolicy=Never,image=" + live.image}
-	for _, value := range values {
-		argv = append(argv, "--set", value)
-	}
-	if wait {
-		argv = append(argv, "--wait", "--timeout=2m")
-	}
-	Run(t, nil, "", argv...)
-	if wait {
-		// Helm takes a DaemonSet for ready while the pods that it may have unavailable are.
-		kubectl(t, "rollout", "status", "-n", "istio-system", "ds/istio-cni-node", "--timeout=2m")
-	}
-}
-
-// operator runs a subcommand in the agent's pod, until it succeeds.
-func operator(t *testing.T, args ...string) (text string) {
-	t.Helper()
-	Eventually(t, 30*time.Second, func() error {
-		out := Command(nil, nil, "", append([]string{"kubectl", "exec", "-n", "istio-system", "ds/istio-cni-node", "--", "install-cni"}, args...)...)
-		text = strings.Join(strings.Fields(out.Stdout), " ")
-		return Expect(out.Status == 0, "install-cni %q: %s%s", args, out.Stdout, out.Stderr)
-	})
-	return text
-}
-
-func says(t *testing.T, text string, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		Must(t, Expect(strings.Contains(text, word), "%q is not in: %s", word, text))
-	}
-}
 
 type pod struct{ namespace, name string }
 
@@ -62,9 +26,10 @@ func container(name string, args ...string) Object {
 
 func (p pod) create(t T, annotations, spec Object) pod {
 	spec["terminationGracePeriodSeconds"], spec["automountServiceAccountToken"] = 2, false
+	metadata := Object{"name": p.name, "labels": Object{"app": p.name}, "annotations": annotations}
 	// A new namespace has no service account for a moment.
 	Eventually(t, patience, func() error {
-		return live.Try("POST", "/api/v1/namespaces/"+p.namespace+"/pods", Object{"metadata": Object{"name": p.name, "annotations": annotations}, "spec": spec}, nil)
+		return live.Try("POST", path.Dir(p.path()), Object{"metadata": metadata, "spec": spec}, nil)
 	})
 	return p
 }
@@ -72,7 +37,9 @@ func (p pod) create(t T, annotations, spec Object) pod {
 // app creates a pod that connects to the target before it does anything else, and has a health probe.
 func (p pod) app(t T, target string) pod {
 	app := container("app", "app", target)
-	app["readinessProbe"] = Object{"httpGet": Object{"port": 8081}, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5}
+	app["readinessProbe"] = Object{
+		"httpGet": Object{"port": 8081}, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5,
+	}
 	return p.create(t, nil, Object{"containers": []Object{app}})
 }
 
@@ -82,15 +49,25 @@ func (p pod) sidecar(t T, target string) pod {
 	validation["securityContext"] = Object{"runAsUser": 1337, "runAsGroup": 1337}
 	proxy["securityContext"], proxy["restartPolicy"] = validation["securityContext"], "Always"
 	proxy["startupProbe"] = Object{"tcpSocket": Object{"port": 15021}, "periodSeconds": 1, "failureThreshold": 60}
-	return p.create(t, Object{"sidecar.istio.io/status": "{}"}, Object{"initContainers": []Object{validation, proxy}, "containers": []Object{container("app", "app", target)}})
+	return p.create(t, Object{"sidecar.istio.io/status": "{}"}, Object{
+		"initContainers": []Object{validation, proxy},
+		"containers":     []Object{container("app", "app", target)},
+	})
 }
 
 func startZtunnel(t T) pod {
+	const dir = "/var/run/ztunnel"
 	z := container("ztunnel", "ztunnel")
-	z["volumeMounts"] = []Object{{"name": "socket", "mountPath": "/var/run/ztunnel"}}
-	z["securityContext"] = Object{"runAsUser": 0, "runAsGroup": 1337, "capabilities": Object{"drop": []string{"ALL"}, "add": []string{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}}}
-	return pod{"istio-system", "ztunnel"}.create(t, nil, Object{"containers": []Object{z}, "tolerations": []Object{{"operator": "Exists"}},
-		"volumes": []Object{{"name": "socket", "hostPath": Object{"path": "/var/run/ztunnel", "type": "DirectoryOrCreate"}}}})
+	z["volumeMounts"] = []Object{{"name": "socket", "mountPath": dir}}
+	z["securityContext"] = Object{
+		"runAsUser": 0, "runAsGroup": 1337,
+		"capabilities": Object{"drop": []string{"ALL"}, "add": []string{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}},
+	}
+	return pod{"istio-system", "ztunnel"}.create(t, nil, Object{
+		"containers":  []Object{z},
+		"tolerations": []Object{{"operator": "Exists"}},
+		"volumes":     []Object{{"name": "socket", "hostPath": Object{"path": dir, "type": "DirectoryOrCreate"}}},
+	})
 }
 
 type status struct {
@@ -116,7 +93,8 @@ func (p pod) ready(t T) (address string) {
 	Eventually(t, patience, func() error {
 		s := p.status(t)
 		address = s.PodIP + ":8080"
-		return Expect(len(s.ContainerStatuses) > 0 && s.ContainerStatuses[0].Ready, "%v is not ready: %+v %s", p, s, p.events(t))
+		ready := len(s.ContainerStatuses) > 0 && s.ContainerStatuses[0].Ready
+		return Expect(ready, "%v is not ready: %+v %s", p, s, p.events(t))
 	})
 	return address
 }
@@ -145,11 +123,46 @@ func (p pod) gets(t *testing.T, address, want string) {
 	})
 }
 
+// keepsGetting starts one connection after another from the pod. The function that it returns ends
+// them, and checks that each got this reply.
+func (p pod) keepsGetting(t *testing.T, address, want string) (check func()) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+	cmd := exec.CommandContext(ctx,
+		"kubectl", "exec", "-i", "-n", p.namespace, p.name, "-c", "app", "--", "/standin", "repeat", address)
+	input, inputErr := cmd.StdinPipe()
+	output, outputErr := cmd.StdoutPipe()
+	Must(t, errors.Join(inputErr, outputErr, cmd.Start()))
+	t.Cleanup(func() {
+		cancel()
+		_ = cmd.Wait()
+	})
+	decoder := json.NewDecoder(output)
+	var first string
+	Must(t, decoder.Decode(&first))
+	return func() {
+		t.Helper()
+		var replies map[string]int
+		Must(t, errors.Join(input.Close(), decoder.Decode(&replies)))
+		t.Logf("%v to %s: %v", p, address, replies)
+		Must(t, Expect(len(replies) == 1 && replies[want] > 0, "%v got %v, want only %q", p, replies, want))
+	}
+}
+
+// probesPassed checks that the kubelet reports no probe that a proxy answered, or that got no answer.
+func (p pod) probesPassed(t *testing.T) {
+	t.Helper()
+	events := p.events(t)
+	failed := strings.Contains(events, "ztunnel-in") || strings.Contains(events, "Timeout")
+	Must(t, Expect(!failed, "a probe of %v failed: %s", p, events))
+}
+
 func (p pod) events(t T) string {
 	var list struct {
 		Items []struct{ Reason, Message string }
 	}
-	Must(t, live.Try("GET", "/api/v1/namespaces/"+p.namespace+"/events?fieldSelector=type=Warning,involvedObject.name="+p.name, nil, &list))
+	selector := "type=Warning,involvedObject.name=" + p.name
+	Must(t, live.Try("GET", "/api/v1/namespaces/"+p.namespace+"/events?fieldSelector="+selector, nil, &list))
 	return JSON(list.Items)
 }
 

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"flag"
 	"fmt"
 	"io"
@@ -28,6 +29,9 @@ func main() {
 		app(ctx, flag.Arg(1))
 	case "get":
 		fmt.Print(get(flag.Arg(1)))
+		return
+	case "repeat":
+		repeat(flag.Arg(1))
 		return
 	case "validate":
 		validate()
@@ -92,6 +96,24 @@ func get(target string) string {
 	_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
 	reply, _ := io.ReadAll(conn)
 	return string(reply)
+}
+
+// repeat connects again and again until its input ends. It prints the first reply, to show that it
+// has begun, and at the end how often it got each reply.
+func repeat(target string) {
+	ctx, stop := context.WithCancel(context.Background())
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		stop()
+	}()
+	out := json.NewEncoder(os.Stdout)
+	must(out.Encode(get(target)))
+	replies := map[string]int{}
+	for ctx.Err() == nil {
+		replies[get(target)]++
+		time.Sleep(2 * time.Millisecond)
+	}
+	must(out.Encode(replies))
 }
 
 // validate does as istio-validation: a connection to 127.0.0.6:15002 must come back to it.

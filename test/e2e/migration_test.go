@@ -1,0 +1,134 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"istio-cni/internal/kernel/netns"
+	. "istio-cni/test/internal/fixture"
+)
+
+// precheck sets the scene: a release of another chart, and pods that are older than our agent.
+func (s *story) precheck(t *testing.T) {
+	for _, name := range []string{"istio-system", "mesh", "later"} {
+		kubectl(t, "create", "namespace", name)
+	}
+	kubectl(t, "label", "namespace", "mesh", AmbientLabel+"=ambient")
+	Run(t, nil, "", "helm", "install", "istio-cni", "testdata/istio", "-n", "istio-system")
+	addViewer(t)
+	s.server = pod{"default", "server"}.app(t, "").ready(t)
+	s.member = pod{"later", "older"}.app(t, s.server)
+	s.member.began(t, "hello")
+	awaitRollout(t, "istio-cni-node")
+
+	says(t, viewer(t, 0, "precheck", "--image", live.image), "helm upgrade istio-cni", live.image)
+	// Another program's agent cannot vouch for its node.
+	says(t, viewer(t, 1, "status"), nodeName, "unknown")
+}
+
+// switchOver runs the commands of docs/migration.md. In sidecar mode the agent has no shared mount.
+func (s *story) switchOver(t *testing.T) {
+	upgrade := func(values string) {
+		Run(t, nil, "", "helm", "upgrade", "istio-cni", chart, "-n", "istio-system", "--reset-then-reuse-values",
+			"--set", values)
+	}
+	upgrade("cni.updateStrategy.type=OnDelete,pullPolicy=Never,cni.image=" + live.image)
+	says(t, kubectl(t, "get", "pods", "-n", "istio-system", "-o", "jsonpath={..image}"), standin)
+	kubectl(t, "delete", "pod", "-n", "istio-system", "-l", "k8s-app=istio-cni-node",
+		"--field-selector", "spec.nodeName="+nodeName)
+	operator(t, "doctor")
+	upgrade("cni.updateStrategy.type=RollingUpdate")
+	awaitRollout(t, "istio-cni-node")
+
+	says(t, Read(usualConflist), "istio-cni")
+	s.sidecar = pod{"default", "sidecar"}.sidecar(t, s.server)
+	s.sidecar.began(t, viaEnvoy)
+	says(t, operator(t, "status"), "default/sidecar sidecar captured")
+	says(t, operator(t, "doctor"), "No problems found.")
+}
+
+// allRules returns the rules and sets of the node and of each pod, in all back ends.
+func allRules(t *testing.T) string {
+	sandboxes, err := filepath.Glob("/var/run/netns/*")
+	Must(t, err)
+	var rules strings.Builder
+	for _, path := range append(sandboxes, "/proc/1/ns/net") {
+		ns, err := netns.Open(path)
+		Must(t, err)
+		for _, command := range []string{"nft list tables", "iptables-nft-save", "iptables-legacy-save", "ipset save"} {
+			rules.WriteString(Run(t, ns, "", strings.Fields(command)...))
+		}
+		ns.Close()
+	}
+	return rules.String()
+}
+
+// handBack starts from what Istio knows least: locked nftables tables, and a drop-in file.
+func (s *story) handBack(t *testing.T) {
+	const ourTable = "table inet istio-cni"
+	followAgent(t)
+	says(t, allRules(t), ourTable)
+	address := s.ambient.ready(t)
+	traffic := []func(){
+		s.sidecar.keepsGetting(t, address, sidecarToAmbient),
+		s.ambient.keepsGetting(t, s.sidecar.ready(t), ambientToSidecar),
+	}
+
+	Run(t, nil, "", "helm", "rollback", "istio-cni", "1", "-n", "istio-system")
+	awaitRollout(t, "istio-cni-node")
+	rules := allRules(t)
+	Must(t, Expect(!strings.Contains(rules, ourTable), "Istio would never remove our tables:\n%s", rules))
+	ip := s.ambient.status(t).PodIP
+	says(t, rules, "-A ISTIO_PRERT", "-A ISTIO_OUTPUT", "-A ISTIO_POSTRT", "add istio-inpod-probes-v4 "+ip)
+	says(t, Read(usualConflist), "istio-cni")
+	Must(t, Expect(Read(dropInFile) == "", "the drop-in file remains"))
+
+	helm(t)
+	bothCaptured(t, "nftables")
+	for _, check := range traffic {
+		check()
+	}
+	s.ambient.probesPassed(t)
+}
+
+// isClean checks that the primary config is as its owner wrote it, and that no credential remains.
+func isClean(t *testing.T, file string) {
+	t.Helper()
+	Must(t, Expect(Read(file) == conflist, "the conflist is %q", Read(file)))
+	Must(t, Expect(Read("/var/run/istio-cni/istio-cni-kubeconfig") == "", "the kubeconfig remains"))
+}
+
+func (s *story) uninstall(t *testing.T) {
+	followAgent(t)
+	removeRelease(t, "istio-cni-node")
+	isClean(t, usualConflist)
+	after := pod{"mesh", "after"}.app(t, s.server)
+	after.began(t, "hello")
+	after.gets(t, s.ambient.ready(t), "ztunnel-in hello")
+	remove(t, after, s.ambient, s.sidecar, s.member, s.ztunnel)
+}
+
+func (s *story) cleanUp(t *testing.T) {
+	const platform = "global.platform=k3s"
+	// The runtime must first stop requiring the gate.
+	live.startContainerd(t, k3sConfDir, k3sBinDir, "")
+	Eventually(t, patience, func() error {
+		return Expect(strings.Contains(Read(k3sConflist), "istio-cni"), "the plugin is not in the chain")
+	})
+	breakAgent(t, platform)
+	removeRelease(t, "istio-cni-node")
+	stuck := pod{"mesh", "stuck"}.app(t, s.server)
+	stuck.held(t, "istio-cni")
+
+	startUpgrade(t, platform, "uninstaller.enabled=true")
+	awaitRollout(t, "istio-cni-uninstall")
+	isClean(t, k3sConflist)
+	_, err := os.Stat("/var/run/ztunnel/ztunnel.sock")
+	Must(t, Expect(os.IsNotExist(err), "ztunnel's socket remains: %v", err))
+	rules := allRules(t)
+	Must(t, Expect(!strings.Contains(strings.ToLower(rules), "istio"), "rules remain:\n%s", rules))
+	stuck.began(t, "hello")
+	removeRelease(t, "istio-cni-uninstall")
+}
