@@ -1,4 +1,4 @@
-{{- /* What `kubectl istio-cni` needs. It can change nothing, and read no Secret. */}}
+{{- /* What `kubectl istio-cni` needs. It can change no object, and read no Secret. */}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $labels := include "istio-cni.labels" . }}
 {{- if and $v.viewer.enabled $v.clusterScoped }}
