@@ -58,6 +58,8 @@ func TestTheProbeRuleCoversExactlyItsPods(t *testing.T) {
 		applyHost(t, host, redirect.Missing)
 		s.expectProbed(true)
 		expectMembers(t, n, s.IPs...)
+		dump, err := host.Dump(t.Context())
+		Must(t, errors.Join(err, contains(dump, "is as wanted", "169.254.7.127", s.IPs[0].String(), s.IPs[1].String())))
 
 		// A new pod gets the address before we hear that the old one has gone.
 		Must(t, errors.Join(host.Set(t.Context(), "new", s.IPs), host.Set(t.Context(), s.UID, nil)))
@@ -92,6 +94,8 @@ func TestTheKernelTellsOfAFlushOnTheNode(t *testing.T) {
 
 	flush(t, n.NS)
 	b.expectRing(t, "a flush")
+	dump, err := host.Dump(t.Context())
+	Must(t, errors.Join(err, contains(dump, "is missing")))
 	applyHost(t, host, redirect.Missing)
 	s.expectProbed(true)
 	b.expectSilence(t, "healing")

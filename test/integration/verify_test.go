@@ -223,9 +223,15 @@ func TestTheTrialPassesOnEachBackend(t *testing.T) {
 
 func TestADumpShowsTheRulesAndStaysSmall(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
+		s.excludeTwoRanges()
 		s.apply(redirect.Missing)
 		dump, err := s.kernel.Dump(t.Context())
 		Must(t, errors.Join(err, contains(dump, "# "+string(s.kernel.Backend), "in the ambient mesh", "table 1337")))
+		values := []string{"15001", "100.65.0.0"}
+		if s.kernel.Backend == redirect.Nftables {
+			values = []string{"[immediate 3a99] [redir]", "64410000, end false"}
+		}
+		Must(t, contains(dump, values...))
 
 		s.nft("table inet own { chain many {\n" + strings.Repeat("counter\n", 5000) + "}; }")
 		dump, err = s.kernel.Dump(t.Context())

@@ -221,6 +221,14 @@ func (h *Host) Close() {
 	h.inUse, h.editor, h.editorPortID = "", nil, 0
 }
 
+// wantedStack must be called in the host's namespace.
+func (h *Host) wantedStack() rules.Stack {
+	if h.IPv6 && hasIPv6() {
+		return rules.DualStack
+	}
+	return rules.IPv4Only
+}
+
 // hasIPv6 reads no more than a byte, since under IPVS a node has thousands of addresses.
 func hasIPv6() bool {
 	addresses, err := os.Open("/proc/thread-self/net/if_inet6")

@@ -34,10 +34,7 @@ func (h *Host) configure(backend rules.Backend) {
 }
 
 func (h *Host) converge(ctx context.Context, backend rules.Backend) (rules.Drift, error) {
-	stack := rules.IPv4Only
-	if h.IPv6 && hasIPv6() {
-		stack = rules.DualStack
-	}
+	stack := h.wantedStack()
 	if stack != h.stack {
 		h.stack = stack
 		h.keeper.Invalidate()
