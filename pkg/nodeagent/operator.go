@@ -3,7 +3,6 @@ package nodeagent
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"sync"
@@ -23,8 +22,6 @@ const (
 	operatorTimeout = 30 * time.Second
 	// inspectWait is how long an answer waits for one pod that the agent is busy with.
 	inspectWait = 2 * time.Second
-	// maxBundle limits the rules in a bundle, in bytes.
-	maxBundle = 16 << 20
 )
 
 // An operator answers people's questions. It reads the kernel as it is now, writes nothing, and wakes
@@ -262,67 +259,4 @@ func (op *operator) explain(ctx context.Context, namespace, name string) message
 		explanation.Addresses = box.Addrs
 	}
 	return message.Reply{Pod: explanation, Node: op.status(nil)}
-}
-
-// report joins the history to the pods as they are now.
-func (op *operator) report(pods []inspection) *message.History {
-	report := op.history.Snapshot()
-	report.Node = op.node.set.Node
-	byUID := map[string]message.PodHistory{}
-	for _, past := range report.Pods {
-		byUID[past.UID] = past
-	}
-	for _, found := range pods {
-		uid := string(found.obj.UID)
-		entry, hasPast := byUID[uid]
-		if found.Mode == mesh.None && !hasPast {
-			continue
-		}
-		entry.UID, entry.PodStatus = uid, found.PodStatus
-		if found.State != message.Captured && found.State != message.Unserved {
-			entry.CapturedSince = time.Time{}
-		}
-		byUID[uid] = entry
-	}
-
-	report.Pods = make([]message.PodHistory, 0, len(byUID))
-	for _, entry := range byUID {
-		report.Pods = append(report.Pods, entry)
-	}
-	slices.SortFunc(report.Pods, func(a, b message.PodHistory) int {
-		return cmp.Or(byName(a.PodStatus, b.PodStatus), cmp.Compare(a.UID, b.UID))
-	})
-	return &report
-}
-
-func (op *operator) bundle(ctx context.Context) message.Reply {
-	files := map[string]string{"log/agent.log": op.recentLog.String()}
-	room := maxBundle
-	pods := op.survey(ctx, func(p *pod) {
-		box := p.slot.Current
-		if box == nil || !box.HasRules && op.reconciler.of(p).Mode == mesh.None {
-			return
-		}
-		text := "left out, since the bundle is full\n"
-		if room > 0 {
-			dump, err := box.Kernel.Dump(ctx)
-			text, room = dump, room-len(dump)
-			if err != nil {
-				text += "# " + oneLine(err) + "\n"
-			}
-		}
-		files["rules/"+p.name()] = text
-	})
-	for name, text := range op.installer.Configs() {
-		files["configs/"+name] = text
-	}
-	if settings, err := json.MarshalIndent(op.node.set, "", "  "); err == nil {
-		files["configs/agent-settings.json"] = string(settings)
-	}
-	return message.Reply{
-		Node:     op.status(pods),
-		Findings: op.examiner.findings(ctx, pods),
-		History:  op.report(pods),
-		Files:    files,
-	}
 }

@@ -1,0 +1,95 @@
+package nodeagent
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"istio-cni/internal/kernel/hostprobe"
+	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/redirect"
+)
+
+// maxBundle limits the rules in a bundle, in bytes.
+const maxBundle = 16 << 20
+
+// report joins the history to the pods as they are now.
+func (op *operator) report(pods []inspection) *message.History {
+	report := op.history.Snapshot()
+	report.Node = op.node.set.Node
+	byUID := map[string]message.PodHistory{}
+	for _, past := range report.Pods {
+		byUID[past.UID] = past
+	}
+	for _, found := range pods {
+		uid := string(found.obj.UID)
+		entry, hasPast := byUID[uid]
+		if found.Mode == mesh.None && !hasPast {
+			continue
+		}
+		entry.UID, entry.PodStatus = uid, found.PodStatus
+		if found.State != message.Captured && found.State != message.Unserved {
+			entry.CapturedSince = time.Time{}
+		}
+		byUID[uid] = entry
+	}
+
+	report.Pods = make([]message.PodHistory, 0, len(byUID))
+	for _, entry := range byUID {
+		report.Pods = append(report.Pods, entry)
+	}
+	slices.SortFunc(report.Pods, func(a, b message.PodHistory) int {
+		return cmp.Or(byName(a.PodStatus, b.PodStatus), cmp.Compare(a.UID, b.UID))
+	})
+	return &report
+}
+
+// bundle gathers what a bug report needs.
+func (op *operator) bundle(ctx context.Context) message.Reply {
+	files := map[string]string{"log/agent.log": op.recentLog.String()}
+	room := maxBundle
+	pods := op.survey(ctx, func(p *pod) {
+		box, plan := p.slot.Current, op.reconciler.of(p)
+		if box == nil || !box.HasRules && plan.Mode == mesh.None {
+			return
+		}
+		text := "left out, since the bundle is full\n"
+		if room > 0 {
+			text = "# the plan\n" + plan.Capture.Words(box.Addrs) + withFailure(box.Kernel.Dump(ctx))
+			room -= len(text)
+		}
+		files["rules/"+p.name()] = text
+	})
+	if op.node.host != nil && op.node.set.Mesh.Ambient {
+		// No namespace can have this name.
+		files["rules/_node"] = op.hostRules(ctx)
+	}
+	for name, text := range op.installer.Configs() {
+		files["configs/"+name] = text
+	}
+	settings, err := json.MarshalIndent(op.node.set, "", "  ")
+	files["configs/agent-settings.json"] = withFailure(string(settings), err)
+	return message.Reply{
+		Node:     op.status(pods),
+		Findings: op.examiner.findings(ctx, pods),
+		History:  op.report(pods),
+		Files:    files,
+	}
+}
+
+func (op *operator) hostRules(ctx context.Context) string {
+	members, err := hostprobe.Members(ctx, op.node.host)
+	reader := redirect.Pod{NS: op.node.host, Backend: op.node.backend}
+	return withFailure(fmt.Sprintln("# the probe rule's addresses:", members), err) + withFailure(reader.Dump(ctx))
+}
+
+func withFailure(text string, err error) string {
+	if err != nil {
+		return text + "# " + oneLine(err) + "\n"
+	}
+	return text
+}
