@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -13,6 +14,7 @@ import (
 
 	"istio-cni/internal/node/kube/kubetest"
 	"istio-cni/internal/node/nrigate"
+	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/zds"
@@ -169,11 +171,11 @@ func TestTheGatePassesACapturedPodWithoutZtunnel(t *testing.T) {
 	r.putPod("ambient", nil)
 	gate, named := gateAgent{r.server}, nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
 	named.Path = "/nowhere"
-	if gate.Capture(t.Context(), named) == nil || gate.WasCaptured(named) {
+	if gate.Capture(t.Context(), named) == nil || gate.KnowsEnough(named) {
 		t.Error("a sandbox that the agent cannot open was let through")
 	}
 	r.call(message.Add, "a")
-	if !gate.WasCaptured(named) {
+	if !gate.KnowsEnough(named) {
 		t.Error("a slow agent would refuse it")
 	}
 	r.peers.answer = zds.ErrNoZtunnel
@@ -282,5 +284,45 @@ func TestTheRecentLogKeepsItsLastWholeLines(t *testing.T) {
 	text := log.String()
 	if len(text) > recentLogSize || !strings.HasPrefix(text, "a line\n") || !strings.HasSuffix(text, "the last\n") {
 		t.Errorf("it keeps %d bytes, from %.20q", len(text), text)
+	}
+}
+
+func TestASlowAgentLetsAKnownPodOutsideTheMeshStart(t *testing.T) {
+	r := newRig(t)
+	gate, named := gateAgent{r.server}, nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
+	if gate.KnowsEnough(named) {
+		t.Error("a pod that the agent has not heard of would start")
+	}
+	r.putPod("", nil)
+	if !gate.KnowsEnough(named) {
+		t.Error("a hanging API server would keep the pod from starting")
+	}
+}
+
+func TestAnImageThatAWebhookRewroteIsNoOtherRepository(t *testing.T) {
+	r := newRig(t)
+	setDaemonSet := func(generation, image string) {
+		r.cluster.Put("/apis/apps/v1/namespaces/istio-system/daemonsets/istio-cni-node", object{
+			"metadata": object{"annotations": object{"deprecated.daemonset.template.generation": generation}},
+			"spec":     object{"template": object{"spec": object{"containers": []object{{"image": image}}}}},
+		})
+	}
+	r.cluster.Put("/api/v1/namespaces/istio-system/pods/own", object{
+		"metadata": object{"namespace": "istio-system", "name": "own", "labels": object{"pod-template-generation": "1"}},
+		"spec":     object{"containers": []object{{"image": "mirror/ours:1"}}},
+	})
+	cache := r.reconciler.cache
+	kubetest.Eventually(t, "its pod is cached", func() bool { return len(cache.Pods()) == 1 })
+	r.node.set.PodName = "own"
+	watch := successorWatch{api: r.api, cache: cache, set: r.node.set}
+	for i, c := range []struct {
+		image string
+		want  decide.Departure
+	}{{"ours:1", decide.Stay}, {"ours:2", decide.Stay}, {"istio:1", decide.HandBack}} {
+		setDaemonSet(strconv.Itoa(i+1), c.image)
+		must(t, watch.ask(t.Context()))
+		if got, why := decide.Exit(watch.facts); got != c.want {
+			t.Errorf("with %s next it chooses %d, because %s", c.image, got, why)
+		}
 	}
 }

@@ -68,7 +68,8 @@ func (a *agent) sayLastWords(ctx context.Context) {
 	}
 }
 
-// eachPod calls leave for every pod that has a sandbox with rules, and returns all that went wrong.
+// eachPod calls leave for every pod of this mode that has a sandbox with rules,
+// and returns all that went wrong.
 func (a *agent) eachPod(ctx context.Context, mode mesh.Mode, leave func(*pod, plan) error) error {
 	var uids []string
 	for _, p := range a.pods.all() {
@@ -118,7 +119,10 @@ func (a *agent) handBack(ctx context.Context) error {
 		}
 		return p.slot.Current.Kernel.HandBackTo(ctx, flavour, plan.Capture)
 	}
-	err = errors.Join(err, a.eachPod(ctx, mesh.Ambient, move), a.eachPod(ctx, mesh.Sidecar, move))
+	// These were leaving the mesh as the signal came.
+	free := func(p *pod, _ plan) error { return a.reconciler.remove(ctx, p) }
+	err = errors.Join(err,
+		a.eachPod(ctx, mesh.Ambient, move), a.eachPod(ctx, mesh.None, free), a.eachPod(ctx, mesh.Sidecar, move))
 	host.Wait()
 	a.log.Info("handed the node back", "backend", flavour, "took", time.Since(began).Round(time.Millisecond))
 	return errors.Join(err, hostErr)

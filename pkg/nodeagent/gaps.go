@@ -89,6 +89,8 @@ func (r *reporter) gap(p *pod, why cause) message.Gap {
 func (r *reporter) recordOutcome(p *pod, o outcome) {
 	isRunning := p.slot.Current != nil && !o.facts.Trigger.Admits()
 	switch {
+	case p.unlisted && o.facts.Drift == rules.Changed && p.slot.Current.Capture() == rules.Capture{}:
+		// There was nothing to compare its rules with.
 	case o.plan.Mode == mesh.None:
 		r.history.Left(p.uid, time.Now())
 	case o.State == message.Uncaptured && !o.Passing && isRunning:

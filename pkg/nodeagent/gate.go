@@ -39,6 +39,7 @@ func (g gateAgent) Capture(ctx context.Context, sandbox nrigate.Sandbox) error {
 	var reply message.Reply
 	switch {
 	case holds(p, c):
+		p.slot.Current.RuntimeID = named.ContainerID
 		reply = g.confirm(ctx, p)
 	case openErr == nil:
 		reply = g.admit(ctx, p, c, decide.Gate)
@@ -61,7 +62,7 @@ func holds(p *pod, c *call) bool {
 	if box == nil {
 		return false
 	}
-	return box.ContainerID == c.Sandbox.ContainerID || c.ns != nil && box.NS == c.ns.ID && box.HasRules
+	return box.RuntimeID == c.Sandbox.ContainerID || c.ns != nil && box.NS == c.ns.ID && box.HasRules
 }
 
 // confirm answers for a container in a sandbox that the agent holds already.
@@ -110,7 +111,7 @@ func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
 		return
 	}
 	defer g.pods.unlock(p)
-	if p.slot.Current != nil || !g.reconciler.refresh(p) {
+	if !g.reconciler.refresh(p) {
 		return
 	}
 	c := newGateCall(named)
@@ -121,17 +122,15 @@ func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
 	}
 }
 
-// WasCaptured goes by the pod's last outcome.
-func (g gateAgent) WasCaptured(sandbox nrigate.Sandbox) bool {
-	obj, _ := g.cached(sandbox.Sandbox)
+// KnowsEnough goes by the cache, and by the pod's last outcome.
+func (g gateAgent) KnowsEnough(sandbox nrigate.Sandbox) bool {
+	obj, namespace := g.cached(sandbox.Sandbox)
 	if obj == nil {
 		return false
 	}
-	p := g.pods.peek(string(obj.UID))
-	if p == nil {
-		return false
+	last := g.pods.lastOutcome(string(obj.UID), sandbox.ContainerID)
+	if last.rulesInPlace {
+		return last.status.State == message.Captured || isAnnotated(obj)
 	}
-	last := p.published.Load()
-	wasServed := last.status.State == message.Captured || isAnnotated(obj)
-	return wasServed && last.capturedID != "" && last.capturedID == sandbox.ContainerID
+	return last.status.Mode != mesh.Sidecar && g.reconciler.forNewSandbox(obj, namespace).Mode == mesh.None
 }

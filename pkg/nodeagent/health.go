@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"istio-cni/internal/pure/decide"
 	"istio-cni/pkg/mesh"
 )
 
@@ -86,16 +87,17 @@ type startCounter struct {
 func (c *startCounter) pluginCalled() { c.called.Store(true) }
 
 // observe needs the pod's lock.
-func (c *startCounter) observe(p *pod) {
+func (c *startCounter) observe(p *pod, trigger decide.Trigger) {
 	obj := p.obj
 	if c.called.Load() || obj.Spec.HostNetwork || slices.Contains(c.settings.ExcludeNamespaces, obj.Namespace) {
 		return
 	}
-	switch {
-	case len(obj.IPs()) == 0:
-		// With a sandbox, its ADD may have gone to the agent before this one.
-		p.awaitsStart = p.awaitsStart || p.slot.Current == nil && c.inChain()
-	case p.awaitsStart:
+	// A pod that was there before we joined may have had its sandbox long before it shows an address.
+	isNew := trigger != decide.Start && p.published.Load().status.State == ""
+	switch hasStarted := len(obj.IPs()) > 0; {
+	case isNew && !hasStarted:
+		p.awaitsStart = c.inChain()
+	case p.awaitsStart && hasStarted:
 		p.awaitsStart = false
 		c.started.Add(1)
 	}

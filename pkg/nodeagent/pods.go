@@ -35,7 +35,7 @@ type pod struct {
 	look look
 	// leaving says that an uninstall is taking the pod out of the mesh.
 	leaving bool
-	// awaitsStart says that the pod has yet to start, so the runtime should call the plugin for it.
+	// awaitsStart says that the pod came after we joined the chain, and has yet to start.
 	awaitsStart bool
 
 	// lockedAt is zero while nobody holds the lock. Like pausedUntil, it is in Unix nanoseconds.
@@ -55,9 +55,10 @@ type alarm struct{ rang, quietUntil time.Time }
 // published is a pod's last outcome, for those who must not wait for its lock.
 type published struct {
 	status message.PodStatus
-	// capturedID is the container id of the sandbox, if its rules were in place.
-	capturedID string
-	contested  bool
+	// runtimeID is the runtime's id of the sandbox, if that is known.
+	runtimeID    string
+	rulesInPlace bool
+	contested    bool
 }
 
 // captureState is what this process has seen of the rules of the pod's present sandbox.
@@ -165,6 +166,16 @@ func (t *podTable) peek(uid string) *pod {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.byUID[uid]
+}
+
+// lastOutcome returns the empty one unless it was for the sandbox with this id.
+func (t *podTable) lastOutcome(uid, runtimeID string) *published {
+	if p := t.peek(uid); p != nil && runtimeID != "" {
+		if last := p.published.Load(); last.runtimeID == runtimeID {
+			return last
+		}
+	}
+	return &published{}
 }
 
 // all is peek for every pod.

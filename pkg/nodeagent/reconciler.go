@@ -68,7 +68,7 @@ func (r *reconciler) reconcile(ctx context.Context, p *pod, trigger decide.Trigg
 		r.reporter.report(p, outcome{Step: decide.Step{State: message.Waiting}, plan: r.of(p)})
 	default:
 		r.locate(ctx, p, trigger)
-		r.starts.observe(p)
+		r.starts.observe(p, trigger)
 		r.reporter.report(p, r.converge(ctx, p, trigger))
 	}
 	r.reporter.repairBroken(p, r.repair)
@@ -136,8 +136,8 @@ func (r *reconciler) converge(ctx context.Context, p *pod, trigger decide.Trigge
 		PlanErr:  plan.err,
 		ProbeErr: p.capture.probeErr,
 	}
-	if box := p.slot.Current; box != nil {
-		facts.Sandbox = &decide.SandboxFacts{Unmounted: plan.Mode != mesh.None && box.Adrift()}
+	if p.slot.Current != nil {
+		facts.Sandbox = &decide.SandboxFacts{Doubtful: plan.Mode != mesh.None && p.slot.Doubtful()}
 	}
 	for {
 		r.updateFacts(p, &facts)

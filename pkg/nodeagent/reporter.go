@@ -74,8 +74,8 @@ func (r *reporter) report(p *pod, o outcome) {
 		return
 	}
 	now := &published{status: statusOf(p, o), contested: p.capture.pace.Contested(time.Now())}
-	if o.rulesInPlace() {
-		now.capturedID = p.slot.Current.ContainerID
+	if box := p.slot.Current; box != nil {
+		now.runtimeID, now.rulesInPlace = box.RuntimeID, o.rulesInPlace()
 	}
 	before := p.published.Swap(now)
 	if o.State == message.Outside {

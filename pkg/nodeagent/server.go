@@ -175,6 +175,10 @@ func (s *server) lookUp(ctx context.Context, named message.Sandbox) (*kube.Pod, 
 		if cache.Fresh() || s.reconciler.forNewSandbox(obj, namespace).Mode != mesh.None {
 			return obj, nil
 		}
+		// That was settled when this sandbox was added.
+		if s.pods.lastOutcome(string(obj.UID), named.ContainerID).runtimeID != "" {
+			return obj, nil
+		}
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, recheckTimeout)
 		defer cancel()

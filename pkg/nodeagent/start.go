@@ -13,8 +13,10 @@ import (
 
 const (
 	// listWait is how long a start waits for the API server before it heals from the records alone.
-	listWait      = 500 * time.Millisecond
-	notReadyTaint = "cni.istio.io/not-ready"
+	listWait = 500 * time.Millisecond
+	// lastTurnTimeout is how long a pod's turn may outlast the signal, so as to leave nothing half done.
+	lastTurnTimeout = 500 * time.Millisecond
+	notReadyTaint   = "cni.istio.io/not-ready"
 )
 
 // start returns when the agent serves the node, or when it is told to stop.
@@ -67,9 +69,9 @@ func (a *agent) startWithoutList() error {
 		}
 		a.probes.wake()
 	}
-	// An agent that can serve the plugin is better than one that cannot yet.
+	// The socket is for the operator's sake. Another agent that has it can do more than we can yet.
 	if !unixsock.IsLive(agentapi.SocketPath(a.node.set.RunDir)) {
-		if err := a.join(); err != nil {
+		if err := a.listenForPlugin(); err != nil {
 			return err
 		}
 	}
@@ -104,26 +106,26 @@ func (a *agent) startServing() error {
 		}
 	}
 	if a.dispatcher.socket.Load() == nil {
-		if err := a.join(); err != nil {
+		if err := a.listenForPlugin(); err != nil {
 			return err
 		}
 	}
 	close(a.server.ready)
+	// The plugin joins the chain only now that it can be served.
+	a.duty.run(a.installer.Run)
 	if a.probes == nil && a.node.host != nil {
 		a.duty.run(a.removeProbeRule)
 	}
 	return nil
 }
 
-// join listens for the plugin, and only then puts it into the chain.
-func (a *agent) join() error {
+func (a *agent) listenForPlugin() error {
 	socket, err := unixsock.Listen("unix", agentapi.SocketPath(a.node.set.RunDir))
 	if err != nil {
 		return fmt.Errorf("listening for the plugin: %w", err)
 	}
 	a.dispatcher.socket.Store(socket)
 	a.plugin.run(func(ctx context.Context) { socket.Serve(ctx, a.server.handle) })
-	a.duty.run(a.installer.Run)
 	a.duty.run(func(ctx context.Context) { a.reconciler.reporter.history.Run(ctx, a.log) })
 	return nil
 }
@@ -139,16 +141,22 @@ func (a *agent) listenForZtunnel() error {
 	return nil
 }
 
-// startLooking gives pods their turns. A turn that has begun outlasts the signal, so that it leaves nothing half done.
+// startLooking gives pods their turns.
 func (a *agent) startLooking() {
 	d := a.dispatcher
+	turns, endTurns := context.WithCancel(a.life.ctx)
+	a.life.run(func(life context.Context) {
+		defer endTurns()
+		<-a.duty.ctx.Done()
+		sleep(life, lastTurnTimeout)
+	})
 	a.duty.run(func(ctx context.Context) {
-		d.urgent.run(ctx, func(uid string) { d.look(a.life.ctx, uid) })
+		d.urgent.run(ctx, func(uid string) { d.look(turns, uid) })
 	})
 	a.duty.run(func(ctx context.Context) {
 		d.routine.run(ctx, func(uid string) {
 			a.ztunnel.Yield(ctx)
-			d.look(a.life.ctx, uid)
+			d.look(turns, uid)
 		})
 	})
 	if a.probes != nil {

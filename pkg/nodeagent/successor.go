@@ -33,10 +33,15 @@ func (w *successorWatch) run(ctx context.Context) {
 // ask brings the facts up to date. The error is why the DaemonSet could not be read.
 func (w *successorWatch) ask(ctx context.Context) (err error) {
 	f := &w.facts
-	exists := w.cache.PodNamed(w.set.Namespace, w.set.PodName) != nil
-	w.sawOwnPod = w.sawOwnPod || exists
+	ownPod := w.cache.PodNamed(w.set.Namespace, w.set.PodName)
+	w.sawOwnPod = w.sawOwnPod || ownPod != nil
 	f.Now, err = w.api.DaemonSet(ctx, w.set.Namespace, netconf.DaemonSet)
-	if exists && f.OwnImage == "" {
+	switch {
+	case ownPod == nil:
+	case f.Now.Generation != "" && f.Now.Generation == ownPod.Labels["pod-template-generation"]:
+		// The pod's own image may not compare with a template's, since a webhook can point it at a mirror.
+		f.OwnImage = f.Now.Image
+	case f.OwnImage == "":
 		f.OwnImage, _ = w.api.AgentImage(ctx, w.set.Namespace, w.set.PodName)
 	}
 

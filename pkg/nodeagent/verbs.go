@@ -146,12 +146,15 @@ func (s *server) check(ctx context.Context, c *call) message.Reply {
 // adopt takes the call's namespace for a running pod whose sandbox the agent knows in no other way.
 func (s *server) adopt(ctx context.Context, p *pod, c *call) {
 	s.reconciler.locate(ctx, p, decide.Background)
-	isFree := s.sandboxes.OwnerOf(c.ns.ID).UID == "" && !s.sandboxes.Finder.Forbidden(c.ns.ID)
-	if p.slot.Current != nil || p.obj.Finished() || p.obj.Spec.HostNetwork || !isFree {
-		return
+	id := c.ns.ID
+	isFree := s.sandboxes.OwnerOf(id).UID == "" && !s.sandboxes.Finder.Forbidden(id)
+	if p.slot.Current == nil && isFree && !p.obj.Finished() && !p.obj.Spec.HostNetwork {
+		if err := p.slot.Adopt(ctx, c.Sandbox, c.takeNS()); err != nil {
+			s.log.Warn("cannot open the sandbox that the runtime names", "pod", p.name(), "error", err)
+		}
 	}
-	if err := p.slot.Adopt(ctx, c.Sandbox, c.takeNS()); err != nil {
-		s.log.Warn("cannot open the sandbox that the runtime names", "pod", p.name(), "error", err)
+	if box := p.slot.Current; box != nil && box.NS == id {
+		box.RuntimeID = c.Sandbox.ContainerID
 	}
 }
 

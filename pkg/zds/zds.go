@@ -46,7 +46,8 @@ type Server struct {
 	progress chan struct{}
 }
 
-// New returns a server that calls answered, which must not block, when ztunnel takes or refuses a pod.
+// New returns a server that calls answered, which must not block, when ztunnel takes or refuses a
+// pod, and for every pod when the ztunnel that serves them comes or goes.
 func New(log *slog.Logger, answered func(uid string)) *Server {
 	return &Server{log: log, answered: answered, want: map[string]Workload{}, progress: make(chan struct{})}
 }
@@ -169,9 +170,11 @@ func (s *Server) update(change func()) {
 	defer s.mu.Unlock()
 	before := s.active()
 	change()
-	if c := s.active(); c != before && c != nil {
+	if after := s.active(); after != before {
 		for uid := range s.want {
-			c.mark(uid)
+			if after != nil {
+				after.mark(uid)
+			}
 			s.answered(uid)
 		}
 	}

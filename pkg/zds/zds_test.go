@@ -117,6 +117,22 @@ func TestNothingIsServedBeforeTheSnapshotIsAcknowledged(t *testing.T) {
 	must(t, wait(t, s, "a"))
 }
 
+func TestPodsAreToldThatZtunnelHasGone(t *testing.T) {
+	told := make(chan string, 2)
+	s := New(slog.New(slog.DiscardHandler), func(uid string) { told <- uid })
+	s.Set(Workload{UID: "a", NS: sandbox(t)})
+	z := dial(t, s)
+	z.hear("add a").answer("")
+	z.hear("snapshot").answer("")
+	<-told
+	must(t, z.conn.Close())
+	select {
+	case <-told:
+	case <-time.After(10 * time.Second):
+		t.Error("the pod would go on counting as served")
+	}
+}
+
 func TestAPodWhoseSandboxIsUnknownKeepsItsProxy(t *testing.T) {
 	s := newServer()
 	s.Set(Workload{UID: "a"})

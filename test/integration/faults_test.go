@@ -318,6 +318,17 @@ func TestANodeWhoseRuntimeNeverCallsThePluginIsNotReady(t *testing.T) {
 	Eventually(t, soon, agent.Ready)
 }
 
+func TestTheChainIsJoinedOnlyOnceItCanBeServed(t *testing.T) {
+	n := newNode(t)
+	n.CutAPI()
+	agent := n.LaunchAgent()
+	finding(t, n, "api-server")
+	Must(t, unchanged(n.Conflist, Primary))
+	n.RestoreAPI()
+	Eventually(t, afterSweep, agent.Ready)
+	Must(t, n.Installed())
+}
+
 func TestTheTaintIsLiftedWithoutZtunnel(t *testing.T) {
 	n := newNode(t)
 	n.Grant(Rule("", "nodes", "patch"))

@@ -5,7 +5,9 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
+	"istio-cni/internal/pure/message"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -94,4 +96,35 @@ func TestALostSandboxIsNotTakenForNone(t *testing.T) {
 	pod.Must(Call{Verb: "DEL"})
 	pod.NewSandbox().Spawn(pod.NS, "0::/a-shape-that-we-do-not-know")
 	Eventually(t, 4*afterSweep, func() error { return says(n.Operator("status"), 1, pod.String()+" ambient unknown") })
+}
+
+// Under CRI-O a pod has no process between two of its containers.
+func TestAFoundSandboxOutlastsItsProcesses(t *testing.T) {
+	n := newNode(t)
+	agent, z := n.StartAgent(), n.StartZtunnel()
+	pod := ambientPod(n).Run()
+	Eventually(t, soon, enrolled(pod, z))
+	pod.EndProcesses()
+	pod.Patch("labels", Object{"look": "again"})
+	for range 10 {
+		time.Sleep(100 * time.Millisecond)
+		Must(t, errors.Join(shows(agent, pod, message.Captured)(), pod.ServedBy(z)))
+	}
+	// Its record leads to it even for an agent that cannot search.
+	agent.Stop()
+	Must(t, os.Remove(n.Root+"/host/proc/1/ns/net"))
+	n.StartAgent(sidecarOnly)
+	Eventually(t, soon, hasEvent(pod, "Released"))
+}
+
+func TestAnAgentThatCannotSearchKeepsASandboxWithNoAddress(t *testing.T) {
+	n := newNode(t)
+	Must(t, os.Remove(n.Root+"/host/proc/1/ns/net"))
+	agent := n.StartAgent(sidecarOnly)
+	pod := sidecarPod(n, nil).Add().Run()
+	ip(t, pod.NS, "addr flush dev eth0")
+	Eventually(t, soon, shows(agent, pod, message.Unknown))
+	ip(t, pod.NS, "addr add "+pod.IPs[0].String()+" dev eth0", "route add default dev eth0")
+	flush(t, pod.NS)
+	Eventually(t, soon, is(pod, Sidecar))
 }

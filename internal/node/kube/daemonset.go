@@ -16,8 +16,11 @@ import (
 const agentContainer = "install-cni"
 
 type daemonSet struct {
-	Metadata struct{ DeletionTimestamp *metav1.Time }
-	Spec     struct{ Template struct{ Spec agentSpec } }
+	Metadata struct {
+		DeletionTimestamp *metav1.Time
+		Annotations       map[string]string
+	}
+	Spec struct{ Template struct{ Spec agentSpec } }
 }
 
 // An agentSpec is the part of the agent's pod that says where it runs, and what.
@@ -61,6 +64,7 @@ func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.
 
 	spec := ds.Spec.Template.Spec
 	answer := decide.DaemonSet{State: decide.RunsHere, Image: spec.image()}
+	answer.Generation = ds.Metadata.Annotations["deprecated.daemonset.template.generation"]
 	node, err := c.Node(ctx)
 	switch {
 	case err != nil:

@@ -2,9 +2,8 @@ package sandbox
 
 import (
 	"fmt"
-	"iter"
+	"maps"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -93,32 +92,12 @@ func (f *Finder) Open(hostPath string) (*netns.NS, error) {
 	return nil, fmt.Errorf("the agent cannot open %s; set cniNetnsDir to its directory", hostPath)
 }
 
-// mounted lists the bound namespaces, by their paths on the host.
-func (f *Finder) mounted() iter.Seq2[string, netns.ID] {
-	return func(yield func(string, netns.ID) bool) {
-		entries, _ := os.ReadDir(f.Mounts)
-		for _, entry := range entries {
-			hostPath := filepath.Join(hostMounts, entry.Name())
-			ns, err := f.Open(hostPath)
-			if err != nil {
-				continue
-			}
-			ns.Close()
-			if !yield(hostPath, ns.ID) {
-				return
-			}
-		}
-	}
-}
-
 // Each calls visit once with every pod's namespace that has a process or a mount.
 func (f *Finder) Each(visit func(*netns.NS)) {
-	paths := map[netns.ID]string{}
-	for id, pids := range f.scanNow().pids {
-		paths[id] = process{pids[0], id}.hostPath()
-	}
-	for hostPath, id := range f.mounted() {
-		paths[id] = hostPath
+	found := f.scanNow()
+	paths := maps.Clone(found.mounts)
+	for id, pids := range found.pids {
+		paths[id] = found.hostPath(process{pids[0], id})
 	}
 	for id, hostPath := range paths {
 		if ns := f.open(f.pathTo(hostPath, id), id); ns != nil {

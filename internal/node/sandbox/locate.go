@@ -57,8 +57,7 @@ func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) {
 	}
 	if effort == RecordOnly || s.registry.Finder.Blind {
 		// Letting go of a sandbox that has no rules of ours costs no more than a later search.
-		mayLetGo := s.registry.Finder.Blind || s.Current != nil && !s.Current.HasRules
-		if mayLetGo && s.seemsDead() {
+		if s.seemsDead() && (!s.Current.HasRules || s.registry.Finder.Blind && s.Current.Adrift()) {
 			s.End(ctx)
 		}
 		return
@@ -75,6 +74,11 @@ func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) {
 func (s *Slot) Settled() bool {
 	box := s.Current
 	return box != nil && box.anchor != "" && s.soughtSince.IsZero() && !box.Adrift()
+}
+
+// Doubtful reports that the pod may have left its sandbox, and that no search has said yet.
+func (s *Slot) Doubtful() bool {
+	return s.Current.Adrift() || s.registry.Finder.Blind && s.Current.lostAddresses()
 }
 
 func (s *Slot) refresh(ctx context.Context, effort Effort) {
@@ -159,9 +163,9 @@ func (s *Slot) search(ctx context.Context, pod Subject, processes *scan, recorde
 	}
 	switch {
 	case ok && s.Current != nil && found.ns == s.Current.NS:
-		s.confirm(found)
+		s.confirm(processes, found)
 	case ok:
-		s.take(ctx, pod, found, recorded)
+		s.take(ctx, pod, processes, found, recorded)
 	case s.seemsDead():
 		s.End(ctx)
 	case s.Current == nil && len(pod.GuessIPs) > 0:
@@ -185,35 +189,46 @@ func (s *Slot) mayTake(id netns.ID) bool {
 	return s.registry.mayTake(id, s.uid)
 }
 
-// confirm notes that a process of the pod is in the current sandbox.
-func (s *Slot) confirm(found process) {
-	box := s.Current
-	if box.Adrift() || box.anchor == "" {
-		box.anchor = s.registry.Finder.pathTo(found.hostPath(), found.ns)
+// pathOf returns the host's path to a process's namespace, and ours. Its mount may have gone since the scan.
+func (s *Slot) pathOf(processes *scan, found process) (hostPath, ours string) {
+	for _, hostPath := range []string{processes.hostPath(found), found.hostPath()} {
+		if ours := s.registry.Finder.pathTo(hostPath, found.ns); ours != "" {
+			return hostPath, ours
+		}
 	}
-	if box.Guessed {
-		box.Guessed = false
+	return "", ""
+}
+
+// confirm notes that a process of the pod is in the current sandbox.
+func (s *Slot) confirm(processes *scan, found process) {
+	box := s.Current
+	if !box.Guessed && box.anchor != "" && !box.Adrift() {
+		return
+	}
+	if hostPath, ours := s.pathOf(processes, found); ours != "" {
+		box.Path, box.anchor, box.Guessed = hostPath, ours, false
 		s.Save()
 	}
 }
 
-func (s *Slot) take(ctx context.Context, pod Subject, found process, recorded *record.Record) {
-	box := s.openAt(s.registry.Finder.pathTo(found.hostPath(), found.ns), found.ns)
+func (s *Slot) take(ctx context.Context, pod Subject, processes *scan, found process, recorded *record.Record) {
+	hostPath, ours := s.pathOf(processes, found)
+	box := s.openAt(ours, found.ns)
 	if box == nil {
 		return
 	}
-	r := pod.record(found.hostPath(), box)
+	r := pod.record(hostPath, box)
 	// The kernel gives a dead namespace's number to the next one, so the number alone is not enough.
 	if recorded != nil && recorded.NS == found.ns && overlap(recorded.IPs, box.Addrs) {
 		r = *recorded
-		r.Path, r.Guessed = found.hostPath(), false
+		r.Path, r.Guessed = hostPath, false
 	}
 	s.attachFound(ctx, box, r)
 }
 
 func (s *Slot) guess(ctx context.Context, pod Subject, processes *scan) {
 	finder := s.registry.Finder
-	for hostPath, id := range finder.mounted() {
+	for id, hostPath := range processes.mounts {
 		if s.registry.OwnerOf(id).UID != "" || finder.hasPodProcess(processes, id) {
 			continue
 		}

@@ -43,6 +43,8 @@ type Sandbox struct {
 	record.Record
 	Handle *netns.NS
 	Kernel Kernel
+	// RuntimeID is the runtime's id of it, which for a sandbox that was found may be learnt later.
+	RuntimeID string
 	// Addrs are the namespace's addresses at the last look.
 	Addrs []netip.Addr
 	// HasRules says that it may hold capture rules, which must go if the pod is outside the mesh.

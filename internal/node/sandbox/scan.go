@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"os"
@@ -25,6 +26,8 @@ type scan struct {
 	began, finished time.Time
 	// pids are in rising order, and never change.
 	pids map[netns.ID][]int
+	// mounts holds the host's path of each bound namespace.
+	mounts map[netns.ID]string
 
 	mu    sync.Mutex
 	addrs map[netns.ID][]netip.Addr
@@ -41,6 +44,7 @@ func (f *Finder) scanNow() *scan {
 			s.pids[id] = append(s.pids[id], pid)
 		}
 	}
+	s.mounts = f.listMounts()
 	s.finished = time.Now()
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -58,6 +62,25 @@ func (f *Finder) listProcesses() (pids []int) {
 	slices.Sort(pids)
 	return pids
 }
+
+// listMounts also lists plain files, whose ids no namespace has.
+func (f *Finder) listMounts() map[netns.ID]string {
+	mounts := map[netns.ID]string{}
+	entries, _ := os.ReadDir(f.Mounts)
+	for _, entry := range entries {
+		hostPath := hostMounts + "/" + entry.Name()
+		for _, path := range f.localPaths(hostPath) {
+			if id, err := netns.IDOf(path); err == nil {
+				mounts[id] = hostPath
+			}
+		}
+	}
+	return mounts
+}
+
+// hostPath prefers the runtime's mount, which outlasts the pod's processes. Under CRI-O a pod has none
+// between two containers.
+func (s *scan) hostPath(found process) string { return cmp.Or(s.mounts[found.ns], found.hostPath()) }
 
 func (f *Finder) lastScan() *scan {
 	f.mu.Lock()

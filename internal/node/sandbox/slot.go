@@ -134,7 +134,7 @@ func (s *Slot) open(ns *netns.NS) (*Sandbox, error) {
 func (s *Slot) attach(ctx context.Context, box *Sandbox, r record.Record) {
 	r.NS = box.Handle.ID
 	box.Record = r
-	box.HasRules = r.Enrolled()
+	box.HasRules, box.RuntimeID = r.Enrolled(), r.ContainerID
 	box.anchor = s.registry.Finder.pathTo(r.Path, r.NS)
 	switch old := s.Current; {
 	case old != nil && old.NS == box.NS:

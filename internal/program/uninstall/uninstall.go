@@ -53,6 +53,10 @@ func RemoveRunFiles(set *settings.Settings) (failures error) {
 		}
 	}
 	for _, path := range []string{agentapi.SocketPath(set.RunDir), set.ZtunnelSocket, history.Path(set.RunDir)} {
+		// Another agent, ours or Istio's, may have started meanwhile.
+		if unixsock.IsLive(path) {
+			continue
+		}
 		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 			failures = errors.Join(failures, err)
 		}

@@ -10,6 +10,8 @@ type DaemonSet struct {
 	State DaemonSetState
 	// Image is the one that its next pod would run.
 	Image string
+	// Generation changes with its pod template. Each pod has that of its own template in a label.
+	Generation string
 }
 
 // DaemonSetState says whether the DaemonSet would put a pod on this node.

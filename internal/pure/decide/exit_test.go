@@ -4,7 +4,7 @@ import "testing"
 
 func TestExit(t *testing.T) {
 	const ours = "hub:5000/mesh/install-cni"
-	runs := func(image string) DaemonSet { return DaemonSet{RunsHere, image} }
+	runs := func(image string) DaemonSet { return DaemonSet{State: RunsHere, Image: image} }
 	is := func(state DaemonSetState) DaemonSet { return DaemonSet{State: state} }
 	for name, c := range map[string]struct {
 		facts ExitFacts

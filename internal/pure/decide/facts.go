@@ -119,8 +119,8 @@ type PodFacts struct {
 type SandboxFacts struct {
 	// HasRules says that it may hold rules of ours or of Istio's.
 	HasRules bool
-	// Unmounted says that the runtime has dropped it, so the pod may have another by now.
-	Unmounted bool
+	// Doubtful says that the runtime seems to have dropped it, so the pod may have another by now.
+	Doubtful bool
 	// Offered is how long ago it was first offered to ztunnel.
 	Offered time.Duration
 }

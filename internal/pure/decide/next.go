@@ -21,9 +21,10 @@ const (
 
 var (
 	errNotFound  = errors.New("its sandbox is not among the node's processes; still looking")
-	errUnmounted = errors.New("the runtime has dropped its sandbox; looking for another")
+	errDoubtful  = errors.New("the runtime seems to have dropped its sandbox; looking for another")
 	errJoining   = errors.New("it is joining the mesh, and gets its rules once ztunnel listens")
 	errUnlisted  = errors.New("ztunnel cannot be given it until the API server has listed the node's pods")
+	errStranded  = errors.New("it may still have ambient rules, and its sandbox cannot be found; restart the pod")
 	errRepairOff = errors.New("it started without its rules, and repair in place is off for it; restart the pod")
 
 	// ErrBlind is the problem of every pod that missed the plugin, on an agent that was given no /host/proc.
@@ -84,6 +85,8 @@ func (f Facts) withoutSandbox() Step {
 	// By now the kubelet would have reported the end of the old sandbox, so there is a new one.
 	replaced := f.Pod.Running && f.Pod.SandboxGone > kubeletLag
 	switch {
+	case f.Mode == mesh.None && neverSeen && f.Pod.Annotated:
+		return passing(message.Unknown, errStranded)
 	case f.Mode == mesh.None:
 		return Step{State: message.Outside}
 	case f.Pod.Deleting || !neverSeen && !replaced:
@@ -199,15 +202,15 @@ func (f Facts) qualify(step Step) Step {
 	captured := step.State == message.Captured
 	switch {
 	case f.Pod.Unlisted:
-	case f.Mode != mesh.Ambient:
+	case f.Mode != mesh.Ambient || f.Pod.SandboxedRuntime != "":
 		step.Annotation = RemoveAnnotation
 	case captured:
 		step.Annotation = SetAnnotation
 	}
 
 	switch {
-	case captured && f.Sandbox.Unmounted:
-		step.State, step.Problem, step.Passing = message.Unknown, errUnmounted, true
+	case captured && f.Sandbox.Doubtful:
+		step.State, step.Problem, step.Passing = message.Unknown, errDoubtful, true
 	case captured && f.Pod.SandboxedRuntime != "":
 		step.State = message.Uncaptured
 		step.Problem = fmt.Errorf("its runtime class %s has a network stack of its own, which no rule reaches",

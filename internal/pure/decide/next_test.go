@@ -98,10 +98,15 @@ func TestNext(t *testing.T) {
 			[]Action{Withdraw}, message.Waiting, false, LeaveAnnotation, ""},
 		"a pod that runs long after its DEL": {ambient, func(f *Facts) { f.Sandbox, f.Pod.SandboxGone = nil, time.Hour },
 			[]Action{Withdraw}, message.Unknown, true, LeaveAnnotation, "still looking"},
-		"a sandbox that the runtime has dropped": {sidecar, func(f *Facts) { f.Sandbox.Unmounted = true },
+		"a sandbox that the runtime has dropped": {sidecar, func(f *Facts) { f.Sandbox.Doubtful = true },
 			[]Action{Write, Withdraw}, message.Unknown, false, RemoveAnnotation, "dropped"},
 		"gVisor": {sidecar, func(f *Facts) { f.Pod.SandboxedRuntime = "gvisor" },
 			[]Action{Write, Withdraw}, message.Uncaptured, false, RemoveAnnotation, "gvisor"},
+		"peers are not told that a Kata pod is served": {ambient, func(f *Facts) { f.Pod.SandboxedRuntime = "kata" },
+			[]Action{Offer, Write}, message.Uncaptured, false, RemoveAnnotation, "kata"},
+		"an enrolled pod that cannot be found to be released": {
+			none, func(f *Facts) { f.Sandbox, f.Node.Ambient, f.Pod.Annotated = nil, false, true },
+			[]Action{Withdraw}, message.Unknown, true, LeaveAnnotation, "restart the pod"},
 		"a refused annotation": {ambient, func(f *Facts) { f.Pod.AnnotationErr = errTest },
 			[]Action{Offer, Write}, message.Unserved, false, SetAnnotation, "cannot be set"},
 		"a refused removal": {none, func(f *Facts) { f.Pod.AnnotationErr, f.Pod.Annotated = errTest, true },
@@ -166,7 +171,7 @@ func TestCapturedIsNeverSaidWithoutEvidence(t *testing.T) {
 		captured++
 		seen := f.KernelErr == nil && (did(Write) || did(Read) && f.Drift.Captures())
 		served := f.Mode == mesh.Sidecar || f.Ztunnel == ZtunnelServes && f.ProbeErr == nil
-		if !seen || !served || f.PlanErr != nil || f.Sandbox.Unmounted || f.Pod.SandboxedRuntime != "" {
+		if !seen || !served || f.PlanErr != nil || f.Sandbox.Doubtful || f.Pod.SandboxedRuntime != "" {
 			t.Fatalf("captured after %v, with %+v", taken, f)
 		}
 	}

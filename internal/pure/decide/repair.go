@@ -38,7 +38,7 @@ func Classify(w Written) Repair {
 		return NoRepair
 	case w.Drift == rules.Missing && !w.Enrolled && !w.WasOutside:
 		return Missed
-	case w.Drift == rules.Foreign && !(w.SamePlan && w.Verified):
+	case w.Drift == rules.Foreign && (!w.SamePlan || !w.Verified):
 		return Takeover
 	case w.SamePlan || w.Enrolled && lost:
 		return Healed
