@@ -65,11 +65,15 @@ func allRules(t *testing.T) string {
 	return rules.String()
 }
 
-// handBack starts from what Istio knows least: locked nftables tables, and a drop-in file.
+// handBack starts from what Istio knows least: a drop-in file, and nftables tables that are locked if
+// the kernel can do that.
 func (s *story) handBack(t *testing.T) {
 	const ourTable = "table inet istio-cni"
 	followAgent(t)
 	says(t, allRules(t), ourTable)
+	status := operator(t, "status")
+	says(t, status, "Protection:")
+	t.Log("the rules are locked:", strings.Contains(status, "Protection: on"))
 	address := s.ambient.ready(t)
 	traffic := []func(){
 		s.sidecar.keepsGetting(t, address, sidecarToAmbient),
