@@ -115,21 +115,26 @@ func (e *encoded) addSet(table string, s *rules.NftSet, id uint32) {
 	e.sets = append(e.sets, known)
 }
 
+// editSet reuses its buffers, since a pod's lists can have 40,000 elements.
 func (b *Batch) editSet(kind uint16, table, set string, all []element) {
+	const usualElementSize = 24
+	*b = slices.Grow(*b, usualElementSize*len(all))
+	var value, fields, list []byte
 	for chunk := range slices.Chunk(all, elementsPerMessage) {
-		list := make([][]byte, len(chunk))
-		for i, el := range chunk {
-			var flags []byte
+		list = list[:0]
+		for _, el := range chunk {
+			value = nlsock.AppendAttr(value[:0], unix.NFTA_DATA_VALUE, el.key)
+			fields = nlsock.AppendAttr(fields[:0], unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, value)
 			if el.flags != 0 {
-				flags = nlsock.Uint32(unix.NFTA_SET_ELEM_FLAGS, el.flags)
+				value = binary.BigEndian.AppendUint32(value[:0], el.flags)
+				fields = nlsock.AppendAttr(fields, unix.NFTA_SET_ELEM_FLAGS, value)
 			}
-			key := nlsock.Nested(unix.NFTA_SET_ELEM_KEY, nlsock.Attr(unix.NFTA_DATA_VALUE, el.key))
-			list[i] = nlsock.Nested(unix.NFTA_LIST_ELEM, key, flags)
+			list = nlsock.AppendAttr(list, unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, fields)
 		}
 		b.add(kind, 0, inet,
 			nlsock.String(unix.NFTA_SET_ELEM_LIST_TABLE, table),
 			nlsock.String(unix.NFTA_SET_ELEM_LIST_SET, set),
-			nlsock.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list...))
+			nlsock.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"iter"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,18 +25,21 @@ func Append(to []byte, kind, flags uint16, parts ...[]byte) []byte {
 }
 
 // Attr encodes an attribute. Its parts must be under 64 KiB together.
-func Attr(kind uint16, parts ...[]byte) []byte {
+func Attr(kind uint16, parts ...[]byte) []byte { return AppendAttr(nil, kind, parts...) }
+
+// AppendAttr is Attr for a caller that has a buffer.
+func AppendAttr(to []byte, kind uint16, parts ...[]byte) []byte {
 	length := unix.NLA_HDRLEN
 	for _, part := range parts {
 		length += len(part)
 	}
-	attr := make([]byte, unix.NLA_HDRLEN, aligned(length))
-	binary.NativeEndian.PutUint16(attr, uint16(length))
-	binary.NativeEndian.PutUint16(attr[2:], kind)
+	to = slices.Grow(to, aligned(length))
+	to = binary.NativeEndian.AppendUint16(to, uint16(length))
+	to = binary.NativeEndian.AppendUint16(to, kind)
 	for _, part := range parts {
-		attr = append(attr, part...)
+		to = append(to, part...)
 	}
-	return attr[:cap(attr)]
+	return append(to, make([]byte, aligned(length)-length)...)
 }
 
 // Nested encodes an attribute that holds others.
