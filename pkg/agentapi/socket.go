@@ -39,7 +39,12 @@ func Call(runDir string, deadline time.Time, req Request, ns *netns.NS) (reply R
 	if err := errors.Join(conn.SetDeadline(deadline), unixsock.Send(conn, append(line, '\n'), ns)); err != nil {
 		return reply, err
 	}
-	if err := json.NewDecoder(io.LimitReader(conn, maxReply)).Decode(&reply); err != nil {
+	answer, err := bufio.NewReader(io.LimitReader(conn, maxReply)).ReadBytes('\n')
+	// Nearly every reply to the plugin is empty, and a first decoding would add a tenth to its run time.
+	if err == nil && string(answer) != "{}\n" {
+		err = json.Unmarshal(answer, &reply)
+	}
+	if err != nil {
 		return reply, fmt.Errorf("reading the agent's reply: %w", err)
 	}
 	return reply, nil
