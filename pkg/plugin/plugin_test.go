@@ -47,7 +47,8 @@ func aloneCall(t *testing.T, server http.HandlerFunc) (*call, *netns.NS) {
 	t.Cleanup(api.Close)
 	dir := t.TempDir()
 	kubeconfig := "current-context: c\r\ncontexts: [{name: c, context: {cluster: c, user: u}}]\r\n" +
-		"clusters: [{name: c, cluster: {server: '" + api.URL + "/'}}]\r\nusers: [{name: u, user: {tokenFile: token}}]\r\n"
+		"clusters: [{name: c, cluster: {server: '" + api.URL + "/'}}]\r\n" +
+		"users: [{name: u, user: {tokenFile: token}}]\r\n"
 	config := fmt.Sprintf(`{"cni_agent_run_dir": %q, "ambient_enabled": true, "log_level": "none"}`, dir)
 	c, parseErr := parse(&skel.CmdArgs{Args: podArgs, StdinData: []byte(config)})
 	ns, nsErr := netns.Current()
@@ -80,6 +81,7 @@ func forbidding(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.Sta
 
 func TestAloneThePluginNeverGuessesThatAPodIsOutside(t *testing.T) {
 	badSidecar := strings.Replace(sidecarPod, `"{}"`, `"{}", "sidecar.istio.io/interceptionMode": "BPF"`, 1)
+	laterPod := strings.ReplaceAll(plainPod, `"uid"}`, `"new"}`)
 	for name, c := range map[string]struct {
 		server http.HandlerFunc
 		code   uint
@@ -88,7 +90,7 @@ func TestAloneThePluginNeverGuessesThatAPodIsOutside(t *testing.T) {
 		"outside":          {serving(plainPod, "{}"), 0, "<nil>"},
 		"ambient":          {serving(plainPod, ambientNamespace), types.ErrTryAgainLater, "needs the agent"},
 		"no such pod":      {serving("", ""), types.ErrTryAgainLater, "has no pod"},
-		"a later pod":      {serving(strings.ReplaceAll(plainPod, `"uid"}`, `"new"}`), "{}"), types.ErrTryAgainLater, "has no pod"},
+		"a later pod":      {serving(laterPod, "{}"), types.ErrTryAgainLater, "has no pod"},
 		"no permission":    {forbidding, types.ErrTryAgainLater, "cannot tell"},
 		"a bad annotation": {serving(badSidecar, "{}"), types.ErrInvalidNetworkConfig, "BPF"},
 	} {
@@ -161,7 +163,8 @@ func TestNoFailureTellsTheRuntimeToSkipDel(t *testing.T) {
 
 func TestParse(t *testing.T) {
 	const config = `{"cniVersion": "0.4.0", "kubernetes": {"exclude_namespaces": ["shop"]}, "prevResult": {
-		"cniVersion": "1.0.0", "ips": [{"address": "10.0.0.2/24"}, {"address": "fe80::1/64"}, {"address": "10.0.0.2/32"}]}}`
+		"cniVersion": "1.0.0",
+		"ips": [{"address": "10.0.0.2/24"}, {"address": "fe80::1/64"}, {"address": "10.0.0.2/32"}]}}`
 	c, err := parse(&skel.CmdArgs{Args: ";;K8S_POD_NAME=; " + podArgs + " ;K8S_POD_UID=", StdinData: []byte(config)})
 	if err != nil {
 		t.Fatal(err)
@@ -173,7 +176,8 @@ func TestParse(t *testing.T) {
 		CNIVersion string
 		IPs        []struct{ Version string }
 	}
-	if err := json.Unmarshal(c.result, &result); err != nil || result.CNIVersion != "0.4.0" || result.IPs[0].Version != "4" {
+	err = json.Unmarshal(c.result, &result)
+	if err != nil || result.CNIVersion != "0.4.0" || result.IPs[0].Version != "4" {
 		t.Errorf("the result is not in the config's version: %s", c.result)
 	}
 }

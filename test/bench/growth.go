@@ -96,7 +96,8 @@ func fillLists(n *Node) {
 	defer agent.Kill()
 	time.Sleep(10 * time.Second)
 	mib, percent := idle(agent)
-	row(fmt.Sprint(heavyPods, " pods with full lists"), "peak %.0f MiB, %.0f MiB after a restart, then %.0f MiB and %.2f%% idle",
+	title := fmt.Sprint(heavyPods, " pods with full lists")
+	row(title, "peak %.0f MiB, %.0f MiB after a restart, then %.0f MiB and %.2f%% idle",
 		peak, agent.Peak(), mib, percent)
 }
 

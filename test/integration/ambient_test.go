@@ -16,9 +16,11 @@ func TestRunningPodsJoinAndLeaveByLabel(t *testing.T) {
 		n.StartAgent(backend)
 		z := n.StartZtunnel()
 		pod := n.NewPod(n.Namespace(false), Spec{Families: dualStack}).Add().Run()
-		Run(t, pod.NS, "table inet own { chain in { type filter hook input priority 0; tcp dport 23 drop; }; }", "nft", "-f", "-")
+		const ownTable = "table inet own { chain in { type filter hook input priority 0; tcp dport 23 drop; }; }"
+		Run(t, pod.NS, ownTable, "nft", "-f", "-")
 		for _, program := range []string{"iptables-nft", "iptables-legacy"} {
-			Run(t, pod.NS, "", program, "--wait", "-t", "nat", "-A", "OUTPUT", "-p", "udp", "--dport", "123", "-j", "REDIRECT")
+			addOwnRule := program + " --wait -t nat -A OUTPUT -p udp --dport 123 -j REDIRECT"
+			Run(t, pod.NS, "", strings.Fields(addOwnRule)...)
 		}
 		before := netState(t, pod.NS)
 
@@ -33,7 +35,8 @@ func TestRunningPodsJoinAndLeaveByLabel(t *testing.T) {
 		Eventually(t, soon, released(pod, z))
 
 		// iptables-nft adds a built-in chain when it first needs it. In the pod's own table, that stays.
-		after := strings.Replace(netState(t, pod.NS), "\n\tchain PREROUTING {\n\t\ttype nat hook prerouting priority dstnat; policy accept;\n\t}\n", "", 1)
+		const builtIn = "\n\tchain PREROUTING {\n\t\ttype nat hook prerouting priority dstnat; policy accept;\n\t}\n"
+		after := strings.Replace(netState(t, pod.NS), builtIn, "", 1)
 		Must(t, Expect(after == before, "the pod had\n%s\nand has\n%s", before, after))
 		Must(t, Expect(pod.Events() == nil, "a healthy pod has the events %q", pod.Events()))
 	})
@@ -47,7 +50,10 @@ func TestCustomSelectorsAndPodAnnotations(t *testing.T) {
 	Eventually(t, soon, enrolled(pod, z))
 	Must(t, ambientPod(n).Add().Is(Free))
 
-	pod.Patch("annotations", Object{"ambient.istio.io/bypass-inbound-capture": "true", "ambient.istio.io/dns-capture": "maybe"})
+	pod.Patch("annotations", Object{
+		"ambient.istio.io/bypass-inbound-capture": "true",
+		"ambient.istio.io/dns-capture":            "maybe",
+	})
 	Eventually(t, soon, is(pod, Mode{"15001", "direct", "direct from-probe-address"}))
 	Eventually(t, soon, hasEvent(pod, "PartlyCaptured", "ambient.istio.io/dns-capture", "maybe"))
 }
@@ -68,7 +74,8 @@ func TestPodsThatGoLeaveNothing(t *testing.T) {
 		"finished with no DEL":    func(p *Pod) { p.Report(Object{"phase": "Succeeded"}) },
 		"sandbox gone unreported": func(p *Pod) { p.DestroySandbox() },
 	}
-	subtests(t, map[string]Env{"nftables": Backends["nftables"], "iptables": Backends["iptables-nft"]}, func(t *testing.T, n *Node, backend Env) {
+	backends := map[string]Env{"nftables": Backends["nftables"], "iptables": Backends["iptables-nft"]}
+	subtests(t, backends, func(t *testing.T, n *Node, backend Env) {
 		agent, z := n.StartAgent(backend), n.StartZtunnel()
 		for name, leave := range ways {
 			pod := ambientPod(n).Add().Run()
@@ -115,7 +122,8 @@ func TestRestartDropsNothingAndCatchesUp(t *testing.T) {
 		}
 		stop.end()
 		dropped := strings.Join(z.Dropped(), " ")
-		Must(t, errors.Join(contains(dropped, leaving.UID, deleted.UID), Expect(len(z.Dropped()) == 2, "ztunnel dropped %s", dropped)))
+		Must(t, contains(dropped, leaving.UID, deleted.UID))
+		Must(t, Expect(len(z.Dropped()) == 2, "ztunnel dropped %s", dropped))
 	})
 }
 
@@ -126,9 +134,12 @@ func TestAgentWaitsForTheAPIServer(t *testing.T) {
 	n.CutAPI()
 	agent = n.LaunchAgent()
 	unready(t, agent, "API server")
-	Must(t, errors.Join(enrolled(pod, z)(), Expect(z.Snapshots() == 1, "ztunnel got a snapshot before the pods were known")))
+	Must(t, enrolled(pod, z)())
+	Must(t, Expect(z.Snapshots() == 1, "ztunnel got a snapshot before the pods were known"))
 	n.RestoreAPI()
-	Eventually(t, 2*afterSweep, func() error { return errors.Join(agent.Ready(), Expect(z.Snapshots() == 2, "no new snapshot")) })
+	Eventually(t, 2*afterSweep, func() error {
+		return errors.Join(agent.Ready(), Expect(z.Snapshots() == 2, "no new snapshot"))
+	})
 	Must(t, errors.Join(enrolled(pod, z)(), Expect(z.Dropped() == nil, "ztunnel dropped %v", z.Dropped())))
 }
 

@@ -201,7 +201,8 @@ func (w *world) verifyRefusalsShow() error {
 	statuses, err := w.agent.Statuses()
 	for _, pod := range w.pods {
 		status := statuses[pod.String()]
-		isHonest := pod.Annotated(pod.mode() == Ambient) == nil || strings.Contains(status.Problem, "the policy forbids it")
+		isAnnotatedRightly := pod.Annotated(pod.mode() == Ambient) == nil
+		isHonest := isAnnotatedRightly || strings.Contains(status.Problem, "the policy forbids it")
 		err = errors.Join(err, Expect(isHonest, "%s has the wrong annotation, and the status %+v", pod, status))
 	}
 	return err
@@ -261,5 +262,6 @@ func (w *world) verifyStatus() error {
 			(namesOwnNAT || !pod.ownNAT || pod.mode() == Free)
 		err = errors.Join(err, Expect(isTrue, "%s is %s, and its status is %+v", pod, words[pod.mode()], status))
 	}
-	return errors.Join(err, Expect(len(statuses) == len(w.pods), "the status has %d pods, want %d", len(statuses), len(w.pods)))
+	countErr := Expect(len(statuses) == len(w.pods), "the status has %d pods, want %d", len(statuses), len(w.pods))
+	return errors.Join(err, countErr)
 }

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/cri-o/ocicni/pkg/ocicni"
+	"github.com/sirupsen/logrus"
 
 	. "istio-cni/test/internal/fixture"
 )
@@ -18,6 +19,8 @@ type crio struct {
 
 // useCRIO gives the node a primary plugin that really runs, and changes nothing of a pod's network.
 func useCRIO(t *testing.T, n *Node) func() crio {
+	// The library logs each call, and each failure that it also returns.
+	logrus.SetLevel(logrus.FatalLevel)
 	Write(t, n.Conflist, `{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "loopback"}]}`)
 	Write(t, n.BinDir+"/loopback", "")
 	return func() crio {
@@ -29,8 +32,9 @@ func useCRIO(t *testing.T, n *Node) func() crio {
 }
 
 func (c crio) call(p *Pod, verb func(ocicni.PodNetwork) ([]ocicni.NetResult, error)) error {
+	pod := ocicni.PodNetwork{Name: p.Name, Namespace: p.Namespace, ID: p.ContainerID, UID: p.UID, NetNS: p.Netns}
 	return c.node.NS.Do(func() error {
-		_, err := verb(ocicni.PodNetwork{Name: p.Name, Namespace: p.Namespace, ID: p.ContainerID, UID: p.UID, NetNS: p.Netns})
+		_, err := verb(pod)
 		return err
 	})
 }

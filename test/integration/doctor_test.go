@@ -2,7 +2,6 @@ package integration
 
 import (
 	"encoding/json"
-	"errors"
 	"os"
 	"slices"
 	"testing"
@@ -59,11 +58,14 @@ func TestDoctorFindsEachFault(t *testing.T) {
 			Write(n.T, n.HostRoot()+"/home/kubernetes/bin/bridge", "")
 		}, "directories", []string{"global.platform=gke"}},
 		"a policy drops probes": {nil, func(n *Node, p *Pod) {
-			Run(n.T, p.NS, "table ip deny { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }", "nft", "-f", "-")
+			const deny = "table ip deny { chain in { type filter hook input priority 0; ip saddr 169.254.7.127 drop; }; }"
+			Run(n.T, p.NS, deny, "nft", "-f", "-")
 		}, "probe", []string{"does not get through", "cilium.probePolicy"}},
 		"a sandboxed runtime": {nil, func(n *Node, p *Pod) {
-			n.API(n.T, "POST", "/apis/node.k8s.io/v1/runtimeclasses", Object{"metadata": Object{"name": "gvisor-" + n.Name}, "handler": "runsc"})
-			n.NewPod(p.Namespace, Spec{Fields: Object{"runtimeClassName": "gvisor-" + n.Name}}).Add()
+			name := "gvisor-" + n.Name
+			class := Object{"metadata": Object{"name": name}, "handler": "runsc"}
+			n.API(n.T, "POST", "/apis/node.k8s.io/v1/runtimeclasses", class)
+			n.NewPod(p.Namespace, Spec{Fields: Object{"runtimeClassName": name}}).Add()
 		}, "sandboxed-runtime", []string{"gvisor"}},
 		"a pod that cannot be found": {nil, func(n *Node, p *Pod) {
 			n.NewPod(p.Namespace, Spec{}).Report(Object{"phase": "Running"})
@@ -96,10 +98,12 @@ func TestDoctorReadsCiliumsSettings(t *testing.T) {
 	n := newNode(t)
 	n.Grant(Rule("", "configmaps", "get"))
 	const path = "/api/v1/namespaces/kube-system/configmaps"
-	n.API(t, "POST", path, Object{"metadata": Object{"name": "cilium-config"}, "data": Env{"cni-exclusive": "false", "enable-bpf-masquerade": "false"}})
+	harmless := Env{"cni-exclusive": "false", "enable-bpf-masquerade": "false"}
+	n.API(t, "POST", path, Object{"metadata": Object{"name": "cilium-config"}, "data": harmless})
 	meshNode(n)
 	silent(t, n)
-	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"cni-exclusive": "true", "enable-bpf-masquerade": "true"}})
+	harmful := Env{"cni-exclusive": "true", "enable-bpf-masquerade": "true"}
+	n.API(t, "PATCH", path+"/cilium-config", Object{"data": harmful})
 	finding(t, n, "cilium-exclusive", "cni.exclusive=false")
 	finding(t, n, "cilium-masquerade", "bpf.masquerade=false")
 	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"kube-proxy-replacement": "true"}})
@@ -114,5 +118,5 @@ func TestDoctorOnAMultusNode(t *testing.T) {
 	silent(t, n)
 	pod := sidecarPod(n, Object{"k8s.v1.cni.cncf.io/networks": "macvlan-conf"})
 	finding(t, n, "multus", pod.String(), "install-cni annotate")
-	Must(t, errors.Join(contains(n.Operator("doctor").Stdout, "multus", "Fix:")))
+	Must(t, contains(n.Operator("doctor").Stdout, "multus", "Fix:"))
 }

@@ -191,7 +191,8 @@ func TestASilentZtunnelHoldsUpNoHealing(t *testing.T) {
 func TestTheFirstAgentServesAgainAfterASecond(t *testing.T) {
 	n := newNode(t)
 	_, z, running := meshNode(n)
-	second := n.LaunchAgent(Env{"HEALTH_PORT": "8001", "MONITORING_PORT": "0", "INSPECT_PORT": "0", "NATIVE_NFTABLES": "false"})
+	otherPorts := Env{"HEALTH_PORT": "8001", "MONITORING_PORT": "0", "INSPECT_PORT": "0"}
+	second := n.LaunchAgent(otherPorts, Env{"NATIVE_NFTABLES": "false"})
 	Eventually(t, afterSweep, func() error { return says(n.Operator("status"), 1, "iptables") })
 	// The first has stood down, or the two would move the pod back and forth.
 	Eventually(t, soon, func() error { return contains(netState(t, running.NS), "ISTIO_OUTPUT") })
@@ -234,7 +235,8 @@ func TestASandboxedRuntimeIsNotCalledCaptured(t *testing.T) {
 	agent := n.StartAgent(sidecarOnly)
 	for handler, state := range map[string]message.State{"runsc": message.Uncaptured, "nvidia": message.Captured} {
 		class := fmt.Sprint("class", len(handler), n.Name)
-		n.API(t, "POST", "/apis/node.k8s.io/v1/runtimeclasses", Object{"metadata": Object{"name": class}, "handler": handler})
+		runtimeClass := Object{"metadata": Object{"name": class}, "handler": handler}
+		n.API(t, "POST", "/apis/node.k8s.io/v1/runtimeclasses", runtimeClass)
 		pod := n.NewPod(n.Namespace(false), Spec{Sidecar: true, Fields: Object{"runtimeClassName": class}}).Add().Run()
 		Eventually(t, soon, shows(agent, pod, state))
 	}
@@ -294,13 +296,16 @@ func TestTheHistoryOfGapsSurvivesARestart(t *testing.T) {
 	reply, err := agent.Ask(message.Report)
 	Must(t, err)
 	history := reply.History
-	Must(t, Expect(len(history.Absences) == 1 && len(history.Pods) == 1 && len(history.Pods[0].Gaps) == 2, "%s", JSON(history)))
+	Must(t, Expect(len(history.Absences) == 1 && len(history.Pods) == 1, "%s", JSON(history)))
+	Must(t, Expect(len(history.Pods[0].Gaps) == 2, "%s", JSON(history)))
 	for i, began := range []time.Time{flushed, flushedAgain} {
 		gap := history.Pods[0].Gaps[i]
-		isBounded := gap.LastGood.Before(began.Add(time.Second)) && began.Before(gap.Noticed) && gap.Noticed.Before(gap.Ended)
+		isInOrder := began.Before(gap.Noticed) && gap.Noticed.Before(gap.Ended)
+		isBounded := isInOrder && gap.LastGood.Before(began.Add(time.Second))
 		Must(t, Expect(isBounded && gap.Cause == "missing", "the flush at %v is in the history as %+v", began, gap))
 	}
-	Must(t, Expect(history.Since.Before(flushed) && history.Pods[0].CapturedSince.After(flushedAgain), "%s", JSON(history)))
+	Must(t, Expect(history.Since.Before(flushed), "%s", JSON(history)))
+	Must(t, Expect(history.Pods[0].CapturedSince.After(flushedAgain), "%s", JSON(history)))
 }
 
 func TestANodeWhoseRuntimeNeverCallsThePluginIsNotReady(t *testing.T) {
@@ -333,7 +338,10 @@ func TestTheTaintIsLiftedWithoutZtunnel(t *testing.T) {
 	n := newNode(t)
 	n.Grant(Rule("", "nodes", "patch"))
 	path := "/api/v1/nodes/" + n.Name
-	taints := []Object{{"key": "other", "effect": "NoSchedule"}, {"key": "cni.istio.io/not-ready", "effect": "NoSchedule"}}
+	taints := []Object{
+		{"key": "other", "effect": "NoSchedule"},
+		{"key": "cni.istio.io/not-ready", "effect": "NoSchedule"},
+	}
 	n.API(t, "PATCH", path, Object{"spec": Object{"taints": taints}})
 	has := func(want string) func() error {
 		return func() error {

@@ -27,8 +27,12 @@ func TestSandboxesAreFoundForEveryCgroupShape(t *testing.T) {
 		"0::/../crio-CID.scope",
 	} {
 		pod := ambientPod(n)
-		pod.Spawn(pod.NS, strings.NewReplacer("U_ID", strings.ReplaceAll(pod.UID, "-", "_"), "UID", pod.UID, "CID", pod.ContainerID).Replace(shape))
-		pods = append(pods, pod.Report(Object{"phase": "Running", "containerStatuses": []Object{{"name": "app", "containerID": "cri-o://" + pod.ContainerID}}}))
+		systemdUID := strings.ReplaceAll(pod.UID, "-", "_")
+		cgroup := strings.NewReplacer("U_ID", systemdUID, "UID", pod.UID, "CID", pod.ContainerID).Replace(shape)
+		pod.Spawn(pod.NS, cgroup)
+		containers := []Object{{"name": "app", "containerID": "cri-o://" + pod.ContainerID}}
+		pod.Report(Object{"phase": "Running", "containerStatuses": containers})
+		pods = append(pods, pod)
 	}
 	n.StartAgent()
 	z := n.StartZtunnel()
@@ -50,7 +54,9 @@ func TestNestedAndBorrowedNamespacesGetNoIdentity(t *testing.T) {
 
 	n.StartAgent()
 	z := n.StartZtunnel()
-	Eventually(t, soon, func() error { return contains(n.Operator("explain", pod.String()).Stdout, "unknown", "still looking") })
+	Eventually(t, soon, func() error {
+		return contains(n.Operator("explain", pod.String()).Stdout, "unknown", "still looking")
+	})
 	Must(t, Expect(len(z.Workloads()) == 0, "ztunnel was given %v", z.Workloads()))
 
 	// A younger namespace inside the pod has the address too.
@@ -59,7 +65,8 @@ func TestNestedAndBorrowedNamespacesGetNoIdentity(t *testing.T) {
 	ip(t, inner, "link add eth0 up type veth", "addr add "+pod.IPs[0].String()+" dev eth0")
 	pod.Spawn(inner, pod.Cgroup())
 	Eventually(t, afterSweep, enrolled(pod, z))
-	Must(t, Expect(netState(t, nested)+netState(t, neighbour.NS) == untouched, "rules went into a namespace that is not the pod's"))
+	after := netState(t, nested) + netState(t, neighbour.NS)
+	Must(t, Expect(after == untouched, "rules went into a namespace that is not the pod's"))
 }
 
 func TestRebootCatchesSandboxesThatMissedThePlugin(t *testing.T) {

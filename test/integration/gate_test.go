@@ -49,14 +49,17 @@ func startRuntime(t *testing.T, n *Node, existing ...*api.PodSandbox) nriRuntime
 }
 
 func (r nriRuntime) create(sandbox *api.PodSandbox) error {
-	_, err := r.CreateContainer(context.Background(), &api.CreateContainerRequest{Pod: sandbox, Container: &api.Container{Id: "c", PodSandboxId: sandbox.Id}})
+	container := &api.Container{Id: "c", PodSandboxId: sandbox.Id}
+	_, err := r.CreateContainer(context.Background(), &api.CreateContainerRequest{Pod: sandbox, Container: container})
 	return err
 }
 
 func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
 	n := newNode(t)
 	n.StartAgent(Env{"NRI_ENABLED": "true"})
-	older, sidecar, ambient, slow, plain := sidecarPod(n, nil), sidecarPod(n, nil), ambientPod(n), ambientPod(n), plainPod(n)
+	older, sidecar := sidecarPod(n, nil), sidecarPod(n, nil)
+	ambient, slow := ambientPod(n), ambientPod(n)
+	plain := plainPod(n)
 	bad := sidecarPod(n, Object{traffic + "excludeOutboundPorts": "http"})
 	cached(t, older, sidecar, ambient, slow, plain, bad)
 	r := startRuntime(t, n, sandboxOf(older))

@@ -54,7 +54,8 @@ func TestAnEvictionByATaintUninstallsUnlessItIsTolerated(t *testing.T) {
 	}, func(t *testing.T, n *Node, tolerations []Object) {
 		_, inPod := n.AgentPod(ourImage)
 		agent := n.StartAgent(inPod)
-		n.API(t, "PATCH", n.DaemonSet(), Object{"spec": Object{"template": Object{"spec": Object{"tolerations": tolerations}}}})
+		template := Object{"spec": Object{"tolerations": tolerations}}
+		n.API(t, "PATCH", n.DaemonSet(), Object{"spec": Object{"template": template}})
 		taint := Object{"key": "dedicated", "value": "db", "effect": "NoExecute"}
 		n.API(t, "PATCH", "/api/v1/nodes/"+n.Name, Object{"spec": Object{"taints": []Object{taint}}})
 		agent.Stop()
@@ -65,7 +66,8 @@ func TestAnEvictionByATaintUninstallsUnlessItIsTolerated(t *testing.T) {
 
 // Both end the agent's token. What became of its own pod tells them apart.
 func TestAForceDeleteIsNoUninstall(t *testing.T) {
-	subtests(t, map[string]bool{"force-deleted pod": true, "helm uninstall": false}, func(t *testing.T, n *Node, forced bool) {
+	cases := map[string]bool{"force-deleted pod": true, "helm uninstall": false}
+	subtests(t, cases, func(t *testing.T, n *Node, forced bool) {
 		ownPod, inPod := n.AgentPod(ourImage)
 		agent := n.StartAgent(inPod)
 		token := Read(n.Root + "/run/secrets/kubernetes.io/serviceaccount/token")
@@ -84,7 +86,9 @@ func TestAForceDeleteIsNoUninstall(t *testing.T) {
 
 func TestUninstallCleansUpAfterADeadAgent(t *testing.T) {
 	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
-		uninstall := func(envs ...Env) int { return n.LaunchCommand([]string{"uninstall"}, append(envs, backend)...).Wait() }
+		uninstall := func(envs ...Env) int {
+			return n.LaunchCommand([]string{"uninstall"}, append(envs, backend)...).Wait()
+		}
 		agent, z, staying := meshNode(n, backend)
 		ended := ambientPod(n).Add().Run()
 		Must(t, errors.Join(Expect(uninstall() == 2, "it ran beside an agent"), n.Installed()))
@@ -102,8 +106,9 @@ func TestUninstallCleansUpAfterADeadAgent(t *testing.T) {
 		Must(t, Expect(uninstall(Env{"RELEASE_PODS_ON_UNINSTALL": "true"}) == 0, "it failed"))
 		host = netState(t, n.NS)
 		records, _ := os.ReadDir(n.RunDir + "/sandboxes")
-		Must(t, errors.Join(staying.Is(Free),
-			Expect(len(records) == 0 && !strings.Contains(host, "169.254.7.127"), "%v and this are left:\n%s", records, host)))
+		Must(t, staying.Is(Free))
+		Must(t, Expect(len(records) == 0, "the records %v are left", records))
+		Must(t, Expect(!strings.Contains(host, "169.254.7.127"), "the node still has\n%s", host))
 	})
 }
 

@@ -80,7 +80,8 @@ func is(p *Pod, mode Mode) func() error { return func() error { return p.Is(mode
 func hasEvent(p *Pod, words ...string) func() error {
 	return func() error {
 		events := p.Events()
-		return Expect(slices.ContainsFunc(events, func(e string) bool { return contains(e, words...) == nil }), "no event has %q: %q", words, events)
+		hasWords := func(event string) bool { return contains(event, words...) == nil }
+		return Expect(slices.ContainsFunc(events, hasWords), "no event has %q: %q", words, events)
 	}
 }
 
@@ -104,17 +105,21 @@ func unready(t *testing.T, a *Agent, words ...string) {
 
 func refused(t *testing.T, a Answer, code int, words ...string) {
 	t.Helper()
-	Must(t, errors.Join(Expect(a.Status != 0 && a.Code == code, "want code %d, got status %d and %s", code, a.Status, a.Stdout), contains(a.Msg, words...)))
+	Must(t, Expect(a.Status != 0 && a.Code == code, "want code %d, got status %d and %s", code, a.Status, a.Stdout))
+	Must(t, contains(a.Msg, words...))
 }
 
 // netState returns all that we could have changed in a namespace, as the usual programs show it.
 func netState(t T, ns *netns.NS) string {
 	var b strings.Builder
-	for _, command := range []string{"nft -s list ruleset", "iptables-legacy-save", "ip6tables-legacy-save", "ipset save",
-		"ip -4 rule", "ip -6 rule", "ip -4 route show table all dev lo", "ip -6 route show table all dev lo"} {
+	for _, command := range []string{
+		"nft -s list ruleset", "iptables-legacy-save", "ip6tables-legacy-save", "ipset save",
+		"ip -4 rule", "ip -6 rule", "ip -4 route show table all dev lo", "ip -6 route show table all dev lo",
+	} {
 		for line := range strings.Lines(Run(t, ns, "", strings.Fields(command)...)) {
 			// Legacy iptables cannot drop a table, so an empty one must count as none.
-			emptyTable := strings.HasPrefix(line, "*") || line == "COMMIT\n" || strings.HasPrefix(line, ":") && strings.Contains(line, " ACCEPT ")
+			builtInChain := strings.HasPrefix(line, ":") && strings.Contains(line, " ACCEPT ")
+			emptyTable := strings.HasPrefix(line, "*") || builtInChain || line == "COMMIT\n"
 			if !emptyTable && !strings.HasPrefix(line, "#") {
 				b.WriteString(line)
 			}

@@ -31,9 +31,13 @@ func TestPrevResultIsPassedOnWholeInEachVersion(t *testing.T) {
 	for _, version := range []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"} {
 		pod := sidecarPod(n, nil)
 		Must(t, contains(pod.Must(Call{Verb: "VERSION", Stdin: "{}"}).Stdout, `"`+version+`"`))
-		result := with(pod.Result(), Object{"cniVersion": version, "vendor": Object{"id": json.Number("9007199254740993")},
-			"routes": []Object{{"dst": "0.0.0.0/0", "mtu": 1400}}})
-		out := pod.Must(Call{Config: with(n.Config(), Object{"cniVersion": version, "prevResult": result, "unknown": 1})}).Stdout
+		result := with(pod.Result(), Object{
+			"cniVersion": version,
+			"vendor":     Object{"id": json.Number("9007199254740993")},
+			"routes":     []Object{{"dst": "0.0.0.0/0", "mtu": 1400}},
+		})
+		config := with(n.Config(), Object{"cniVersion": version, "prevResult": result, "unknown": 1})
+		out := pod.Must(Call{Config: config}).Stdout
 		Must(t, errors.Join(pod.Is(Sidecar), Expect(out == JSON(result), "got %s, want %s", out, JSON(result))))
 	}
 }
@@ -44,6 +48,7 @@ func TestBadInputIsNamedAndWritesNothing(t *testing.T) {
 	pod, fifo := sidecarPod(n, nil), n.Root+"/fifo"
 	Must(t, unix.Mkfifo(fifo, 0o600))
 	before := netState(t, pod.NS) + netState(t, n.NS)
+	badResult := Object{"ips": []Object{{"address": "nonsense"}}}
 	for _, c := range []struct {
 		call  Call
 		code  int
@@ -53,7 +58,7 @@ func TestBadInputIsNamedAndWritesNothing(t *testing.T) {
 		{Call{Stdin: JSON(n.Config()) + strings.Repeat(" ", 1<<20)}, 7, "larger than the limit"},
 		{Call{Config: with(n.Config(), Object{"exclude_namespaces": "kube-system"})}, 6, "exclude_namespaces"},
 		{Call{Config: with(n.Config(), Object{"force_iptables_binary": "old"})}, 7, `"old"`},
-		{Call{Config: with(n.Config(), Object{"prevResult": Object{"ips": []Object{{"address": "nonsense"}}}})}, 6, "prevResult"},
+		{Call{Config: with(n.Config(), Object{"prevResult": badResult})}, 6, "prevResult"},
 		{Call{Config: with(n.Config(), Object{"cniVersion": "9.0.0"})}, 1, "incompatible"},
 		{Call{Env: Env{"CNI_NETNS": ""}}, 4, "CNI_NETNS"},
 		{Call{Env: Env{"CNI_NETNS": "/run/missing"}}, 8, "no such file"},
@@ -74,9 +79,15 @@ func TestBadInputIsNamedAndWritesNothing(t *testing.T) {
 func TestBadAnnotationIsNamedWithOrWithoutTheAgent(t *testing.T) {
 	n := newNode(t)
 	agent := n.StartAgent()
+	badAnnotations := map[string]string{
+		traffic + "excludeOutboundPorts":    "80;443",
+		traffic + "excludeOutboundIPRanges": "10.0.0.0/33",
+		traffic + "includeInboundPorts":     "70000",
+		traffic + "excludeInterfaces":       "eth0 -j ACCEPT",
+		"sidecar.istio.io/interceptionMode": "BPF",
+	}
 	for range 2 {
-		for key, value := range map[string]string{traffic + "excludeOutboundPorts": "80;443", traffic + "excludeOutboundIPRanges": "10.0.0.0/33",
-			traffic + "includeInboundPorts": "70000", traffic + "excludeInterfaces": "eth0 -j ACCEPT", "sidecar.istio.io/interceptionMode": "BPF"} {
+		for key, value := range badAnnotations {
 			pod := sidecarPod(n, Object{key: value})
 			refused(t, pod.Call(Call{}), 7, key, value)
 			Must(t, pod.Is(Free))
@@ -88,8 +99,12 @@ func TestBadAnnotationIsNamedWithOrWithoutTheAgent(t *testing.T) {
 func TestBadSocketMessagesAreRefused(t *testing.T) {
 	n := newNode(t)
 	n.StartAgent()
-	for message, cause := range map[string]string{"{broken\n": "invalid character", strings.Repeat(" ", 1<<20+1): "larger than the limit",
-		`{"op":"dance"}` + "\n": "does not know", `{"op":"add"}` + "\n": "descriptor"} {
+	for message, cause := range map[string]string{
+		"{broken\n":                  "invalid character",
+		strings.Repeat(" ", 1<<20+1): "larger than the limit",
+		`{"op":"dance"}` + "\n":      "does not know",
+		`{"op":"add"}` + "\n":        "descriptor",
+	} {
 		conn, err := net.Dial("unix", n.RunDir+"/agent.sock")
 		Must(t, err)
 		_, _ = conn.Write([]byte(message))
@@ -115,7 +130,8 @@ func TestAddKeepsTheAPIServerOffItsPath(t *testing.T) {
 	before := n.Requests()
 	Must(t, errors.Join(sidecar.Add().Is(Sidecar), plain.Add().Is(Free)))
 	Eventually(t, soon, enrolled(ambient.Add(), z))
-	Must(t, Expect(n.Requests() == before+1, "three ADDs made %d requests, want the ambient pod's annotation alone", n.Requests()-before))
+	requests := n.Requests() - before
+	Must(t, Expect(requests == 1, "three ADDs made %d requests, want the ambient pod's annotation alone", requests))
 
 	n.CutAPI()
 	Must(t, errors.Join(late.Add().Is(Ambient), late.ServedBy(z), late.Annotated(false)))
@@ -141,7 +157,8 @@ func TestPluginWithoutTheAgent(t *testing.T) {
 		plain.Must(Call{Verb: "STATUS", Config: with(n.Config(), Object{"cniVersion": "1.1.0"})})
 		plain.DestroySandbox()
 		plain.Must(Call{Verb: "DEL"})
-		plain.Must(Call{Verb: "DEL", Env: Env{"CNI_NETNS": ""}, Config: with(n.Config(), Object{"prevResult": "broken"})})
+		broken := with(n.Config(), Object{"prevResult": "broken"})
+		plain.Must(Call{Verb: "DEL", Env: Env{"CNI_NETNS": ""}, Config: broken})
 
 		// The record that the plugin wrote lets the next agent find the sandbox, which has no process.
 		n.RestoreAPI()
@@ -166,8 +183,15 @@ users:
   user: {token: %s}
 `, NodeIP, CAFile, n.RotateToken()), "\n", "\r\n"))
 	pod, excluded := sidecarPod(n, nil), sidecarPod(n, nil)
-	call := Call{Env: Env{"PATH": "/missing"}, Stdin: JSON(Object{"cniVersion": "0.3.1", "name": "istio-cni", "type": "istio-cni", "log_level": "info",
-		"kubernetes": Object{"kubeconfig": kubeconfig, "cni_bin_dir": n.BinDir, "exclude_namespaces": []string{excluded.Namespace}}})}
+	config := Object{
+		"cniVersion": "0.3.1", "name": "istio-cni", "type": "istio-cni", "log_level": "info",
+		"kubernetes": Object{
+			"kubeconfig":         kubeconfig,
+			"cni_bin_dir":        n.BinDir,
+			"exclude_namespaces": []string{excluded.Namespace},
+		},
+	}
+	call := Call{Env: Env{"PATH": "/missing"}, Stdin: JSON(config)}
 	pod.Must(call)
 	excluded.Must(call)
 	Must(t, errors.Join(pod.Is(Sidecar), excluded.Is(Free)))
@@ -177,12 +201,14 @@ func TestGCDropsTheSandboxesThatAreNotListed(t *testing.T) {
 	n := newNode(t)
 	agent, z := n.StartAgent(), n.StartZtunnel()
 	kept, stale := ambientPod(n).Add(), ambientPod(n).Add()
-	gc := with(n.Config(), Object{"cniVersion": "1.1.0", "cni.dev/valid-attachments": []Object{{"containerID": kept.ContainerID, "ifname": "eth0"}}})
+	valid := []Object{{"containerID": kept.ContainerID, "ifname": "eth0"}}
+	gc := with(n.Config(), Object{"cniVersion": "1.1.0", "cni.dev/valid-attachments": valid})
 	kept.Must(Call{Verb: "GC", Stdin: JSON(with(gc, Object{"name": "another-network"}))})
 	Must(t, stale.ServedBy(z))
 	kept.Must(Call{Verb: "GC", Stdin: JSON(gc)})
 	Eventually(t, soon, func() error {
-		return errors.Join(kept.ServedBy(z), Expect(len(z.Workloads()) == 1 && !agent.Holds()[stale.NS.ID], "the stale sandbox is still held"))
+		isDropped := len(z.Workloads()) == 1 && !agent.Holds()[stale.NS.ID]
+		return errors.Join(kept.ServedBy(z), Expect(isDropped, "the stale sandbox is still held"))
 	})
 }
 
@@ -210,7 +236,8 @@ func TestOtherRuntimes(t *testing.T) {
 		agent, z := n.StartAgent(), n.StartZtunnel()
 		pod := create(n).Add()
 		served := func() error {
-			return errors.Join(Expect(z.Workloads()[pod.UID].NS == pod.NS.ID, "ztunnel has %v", z.Workloads()), pod.Annotated(true), pod.Is(Ambient))
+			isServed := z.Workloads()[pod.UID].NS == pod.NS.ID
+			return errors.Join(Expect(isServed, "ztunnel has %v", z.Workloads()), pod.Annotated(true), pod.Is(Ambient))
 		}
 		Eventually(t, soon, served)
 		if pod.RuntimeUID == "" {
@@ -231,15 +258,23 @@ func TestMultusDelegateBesideMacvlan(t *testing.T) {
 	n.StartAgent(Env{"CHAINED_CNI_PLUGIN": "false", "CNI_CONF_NAME": "istio-cni.conf"})
 	z := n.StartZtunnel()
 	ip(t, n.NS, "link add lan0 up type veth peer name lan1", "link set lan1 up")
-	Write(t, n.ConfDir+"/macvlan.conf", JSON(Object{"cniVersion": "0.3.1", "name": "macvlan-conf", "type": "macvlan", "master": "lan0",
-		"ipam": Object{"type": "host-local", "subnet": "172.31.0.0/24", "dataDir": n.Root + "/ipam"}}))
+	Write(t, n.ConfDir+"/macvlan.conf", JSON(Object{
+		"cniVersion": "0.3.1", "name": "macvlan-conf", "type": "macvlan", "master": "lan0",
+		"ipam": Object{"type": "host-local", "subnet": "172.31.0.0/24", "dataDir": n.Root + "/ipam"},
+	}))
 	cni := libcni.NewCNIConfigWithCacheDir([]string{n.BinDir, Repo(".tools/bin")}, n.Root+"/cache", nil)
 	attach := func(p *Pod, name, ifname string) (result Object) {
 		list, err := libcni.LoadNetworkConf(n.ConfDir, name)
 		Must(t, err)
+		args := [][2]string{
+			{"IgnoreUnknown", "true"},
+			{"K8S_POD_NAMESPACE", p.Namespace},
+			{"K8S_POD_NAME", p.Name},
+			{"K8S_POD_UID", ""},
+		}
+		attachment := &libcni.RuntimeConf{ContainerID: p.ContainerID, NetNS: p.Netns, IfName: ifname, Args: args}
 		Must(t, n.NS.Do(func() error {
-			r, err := cni.AddNetworkList(context.Background(), list, &libcni.RuntimeConf{ContainerID: p.ContainerID, NetNS: p.Netns, IfName: ifname,
-				Args: [][2]string{{"IgnoreUnknown", "true"}, {"K8S_POD_NAMESPACE", p.Namespace}, {"K8S_POD_NAME", p.Name}, {"K8S_POD_UID", ""}}})
+			r, err := cni.AddNetworkList(context.Background(), list, attachment)
 			return errors.Join(err, json.Unmarshal([]byte(JSON(r)), &result))
 		}))
 		return result
@@ -249,10 +284,12 @@ func TestMultusDelegateBesideMacvlan(t *testing.T) {
 		result := attach(pod, "istio-cni", "net2")
 		delete(result, "dns")
 		Must(t, Expect(reflect.DeepEqual(result, Object{"cniVersion": "0.3.1"}), "the plugin invented %v", result))
-		Must(t, errors.Join(pod.Is(mode), contains(Run(t, pod.NS, "", "ip", "-d", "addr", "show", "net1"), "macvlan", "172.31.0.")))
+		Must(t, pod.Is(mode))
+		Must(t, contains(Run(t, pod.NS, "", "ip", "-d", "addr", "show", "net1"), "macvlan", "172.31.0."))
 		if mode == Ambient {
 			Must(t, pod.ServedBy(z))
 		}
 	}
-	Must(t, Expect(Read(filepath.Join(n.ConfDir, "10-pods.conflist")) == Primary, "the standalone mode changed the primary config"))
+	primary := Read(filepath.Join(n.ConfDir, "10-pods.conflist"))
+	Must(t, Expect(primary == Primary, "the standalone mode changed the primary config"))
 }

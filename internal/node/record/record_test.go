@@ -7,11 +7,13 @@ import (
 )
 
 // version1 has every field that the first format has. Later releases must go on reading all of it.
-const version1 = `{"version":1,"boot":"BOOT","namespace":"shop","name":"cart","uid":"u","containerID":"c","network":"pods","path":"/var/run/netns/x",` +
-	`"ips":["10.0.0.2","fd00::2"],"ns":{"dev":4,"ino":4026532000},"sidecar":{"uid":1337,"gid":1338,"tproxy":true,"dns":true,"dualStack":true,` +
-	`"dropInvalid":true,"allInbound":true,"inboundPorts":["80"],"excludeInboundPorts":["8000-8100"],"outboundPorts":["443"],` +
-	`"excludeOutboundPorts":["15020"],"outboundRanges":["0.0.0.0/0"],"excludeOutboundRanges":["fd00::/8"],"excludeInterfaces":["net1"],` +
-	`"virtualInterfaces":["virbr0"],"kubevirt":true},"ambient":true,"guessed":true}`
+const version1 = `{"version":1,"boot":"BOOT","namespace":"shop","name":"cart","uid":"u","containerID":"c",` +
+	`"network":"pods","path":"/var/run/netns/x","ips":["10.0.0.2","fd00::2"],"ns":{"dev":4,"ino":4026532000},` +
+	`"sidecar":{"uid":1337,"gid":1338,"tproxy":true,"dns":true,"dualStack":true,"dropInvalid":true,` +
+	`"allInbound":true,"inboundPorts":["80"],"excludeInboundPorts":["8000-8100"],` +
+	`"outboundPorts":["443"],"excludeOutboundPorts":["15020"],` +
+	`"outboundRanges":["0.0.0.0/0"],"excludeOutboundRanges":["fd00::/8"],` +
+	`"excludeInterfaces":["net1"],"virtualInterfaces":["virbr0"],"kubevirt":true},"ambient":true,"guessed":true}`
 
 func load(t *testing.T, text string) (Store, *Record, error) {
 	store := Store{t.TempDir()}

@@ -18,7 +18,10 @@ func FuzzCgroupOwners(f *testing.F) {
 			file = strings.ReplaceAll(file, uid, strings.ReplaceAll(uid, "-", "_"))
 		}
 		owners := cgroupOwners(file)
-		invented := slices.ContainsFunc(owners, func(o string) bool { return len(o) < 32 || !strings.Contains(strings.ReplaceAll(file, "_", "-"), o) })
+		withDashes := strings.ReplaceAll(file, "_", "-")
+		invented := slices.ContainsFunc(owners, func(owner string) bool {
+			return len(owner) < 32 || !strings.Contains(withDashes, owner)
+		})
 		if invented || !slices.Contains(owners, uid) {
 			t.Fatalf("%q has the owners %q", file, owners)
 		}
