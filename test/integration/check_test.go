@@ -10,6 +10,9 @@ import (
 	. "istio-cni/test/internal/fixture"
 )
 
+// The runtimes' libraries, for CNI and for NRI, log each call, and each failure that they also return.
+func init() { logrus.SetLevel(logrus.FatalLevel) }
+
 // crio is the library through which CRI-O calls plugins. When it starts, it asks for each pod's
 // status, and makes anew the pods for which that fails.
 type crio struct {
@@ -19,8 +22,6 @@ type crio struct {
 
 // useCRIO gives the node a primary plugin that really runs, and changes nothing of a pod's network.
 func useCRIO(t *testing.T, n *Node) func() crio {
-	// The library logs each call, and each failure that it also returns.
-	logrus.SetLevel(logrus.FatalLevel)
 	Write(t, n.Conflist, `{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "loopback"}]}`)
 	Write(t, n.BinDir+"/loopback", "")
 	return func() crio {
