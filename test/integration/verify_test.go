@@ -107,12 +107,65 @@ func TestAnyEditOfOurChainsIsHealed(t *testing.T) {
 			for _, damage := range []string{
 				"insert rule ip nat ISTIO_OUTPUT ct original ip daddr 10.96.0.10 accept",
 				"add table ip nat { flags dormant; }",
+				"delete chain ip nat OUTPUT; add chain ip nat OUTPUT; add rule ip nat OUTPUT counter jump ISTIO_OUTPUT",
+				"delete chain ip nat OUTPUT",
 			} {
 				s.nft(damage)
-				s.heal(damage, redirect.Changed, whole)
+				s.expectCaptures(false)
+				s.apply(redirect.Changed)
+				s.expectCaptured()
 			}
 		}
 		s.expectCaptured()
+	})
+}
+
+// nativeRules are in the table that iptables-nft uses, and iptables-save cannot print them.
+var nativeRules = map[string]string{
+	"a masquerade":        "chain postrouting { type nat hook postrouting priority 100; ip saddr 10.0.2.2 masquerade; }",
+	"a base chain":        "chain output { type nat hook output priority -50; ip daddr 10.0.2.2 accept; }",
+	"an unknown key":      "chain mine { meta cpu 99 accept; }",
+	"in a built-in chain": "chain OUTPUT { ct original ip daddr 10.0.2.2 accept; }",
+}
+
+func TestRulesThatIptablesCannotPrintAreNoDamage(t *testing.T) {
+	subtests(t, nativeRules, func(t *testing.T, n *Node, chain string) {
+		s, host := probedSubject(t, n, redirect.IptablesNft)
+		applyHost(t, host, redirect.Missing)
+		s.nft("table ip nat { " + chain + "; }")
+		before := netState(t, s.NS)
+		s.apply(redirect.InPlace)
+		s.expectState(before)
+		Must(t, Expect(s.kernel.Facts().OwnNAT, "the pod's rule is not reported"))
+
+		s.nft("insert rule ip nat ISTIO_OUTPUT ct original ip daddr 10.96.0.10 accept")
+		s.heal("an edit beside them", redirect.Changed, before)
+
+		traffic := watchTraffic(t, s.Pod, Ambient)
+		s.kernel.Backend = redirect.Nftables
+		s.apply(redirect.Foreign)
+		traffic.end()
+		s.remove()
+		s.expectFree()
+		left := netState(t, s.NS)
+		Must(t, Expect(!strings.Contains(left, "ISTIO") && strings.Contains(left, "table ip nat"), "the pod has\n%s", left))
+	})
+}
+
+func TestTakeoverBesideRulesThatIptablesCannotPrint(t *testing.T) {
+	subtests(t, nativeRules, func(t *testing.T, n *Node, chain string) {
+		for _, backend := range []redirect.Backend{redirect.Nftables, redirect.IptablesNft} {
+			for _, mode := range captureModes {
+				s := newSubject(t, n, backend, mode)
+				s.programAsIstio(redirect.IptablesNft)
+				s.nft("table ip nat { " + chain + "; }")
+				s.expectCaptures(true)
+				s.apply(redirect.Foreign)
+				s.expectCaptured()
+				left := netState(t, s.NS)
+				Must(t, Expect(!strings.Contains(left, "ISTIO_REDIRECT"), "the pod has\n%s", left))
+			}
+		}
 	})
 }
 

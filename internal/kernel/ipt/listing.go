@@ -22,7 +22,9 @@ type listing struct {
 	scope  rules.Scope
 	want   *rules.Set
 	tables map[rules.Table]*listedTable
-	// unreadable says that iptables met rules that it cannot print.
+	// partial says that iptables-save left a table out, because of a rule that it cannot print.
+	partial bool
+	// unreadable says that the mesh's own chains cannot be printed, or do not get packets.
 	unreadable bool
 
 	current *listedTable
@@ -53,6 +55,8 @@ type entry struct {
 	jumps bool
 	// ownAhead counts the pod's rules before it in its chain.
 	ownAhead int
+	// number is its place in a chain that iptables cannot print, and so cannot search. Otherwise it is 0.
+	number int
 }
 
 func newListing(scope rules.Scope, want *rules.Set) *listing {
@@ -89,7 +93,7 @@ func (l *listing) addLine(line string) {
 	switch {
 	case first == "#":
 		for _, name := range rules.Tables {
-			l.unreadable = l.unreadable || strings.HasPrefix(rest, "Table `"+string(name)+"' ")
+			l.partial = l.partial || strings.HasPrefix(rest, "Table `"+string(name)+"' is incompatible")
 		}
 	case strings.HasPrefix(first, "*"):
 		l.current = l.tables[rules.Table(first[1:])]
@@ -129,12 +133,19 @@ func (l *listing) addOtherRule(chain, line string) {
 	marks := t.name == rules.Mangle && (strings.Contains(line, "mark 0x539 ") || strings.Contains(line, "xmark 0x53a/"))
 	skips := n == 6 && words[5] == "RETURN" && l.want.NamesInterface(words[3])
 	if (jumps || inOrOut && (marks || skips)) && len(t.entries) < maxEntries {
-		t.entries = append(t.entries, entry{chain, line, jumps, t.ownIn[chain]})
+		t.entries = append(t.entries, entry{chain: chain, line: line, jumps: jumps, ownAhead: t.ownIn[chain]})
 		return
 	}
 	t.own++
 	if inOrOut || chain == "POSTROUTING" {
 		t.ownIn[chain]++
+	}
+}
+
+func (l *listing) addJump(e entry) {
+	if t := l.current; len(t.entries) < maxEntries {
+		e.jumps, e.ownAhead = true, t.ownIn[e.chain]
+		t.entries = append(t.entries, e)
 	}
 }
 

@@ -54,7 +54,12 @@ func (n Nft) glance(scope rules.Scope, f rules.Family) (g glance, err error) {
 		// iptables-save would hold all those rules in memory, which counts as the agent's.
 		g.clogged = g.clogged || table.Dormant() || uses > rules.MaxIptablesRules+1
 	})
-	if err != nil || g.occupied || scope == rules.OnHost {
+	if err != nil || scope == rules.OnHost {
+		return g, err
+	}
+	if g.occupied {
+		unhooked, err := n.unhooked(f)
+		g.clogged = g.clogged || len(unhooked) > 0
 		return g, err
 	}
 	for _, name := range nft.BuiltinChains {
@@ -67,6 +72,21 @@ func (n Nft) glance(scope rules.Scope, f rules.Family) (g glance, err error) {
 	return g, nil
 }
 
+// unhooked returns the slots of a pod whose built-in chain has been replaced by one that gets no
+// packets. iptables-save prints the two alike.
+func (n Nft) unhooked(f rules.Family) (slots []rules.Slot, err error) {
+	for _, slot := range rules.Slots {
+		chain, err := n.Conn.Chain(nft.Family(f), string(slot.Table), slot.Builtin())
+		if err != nil {
+			return nil, err
+		}
+		if chain.Exists && !chain.HookedAt(slot.Hook) && slot != rules.NATPost {
+			slots = append(slots, slot)
+		}
+	}
+	return slots, nil
+}
+
 func (n Nft) unclog(scope rules.Scope, f rules.Family) error {
 	var batch nft.Batch
 	woken := map[rules.Table]bool{}
@@ -77,6 +97,13 @@ func (n Nft) unclog(scope rules.Scope, f rules.Family) error {
 		}
 		batch.FlushChain(nft.Family(f), string(name), chain)
 	})
+	if err == nil && scope == rules.InPod {
+		var unhooked []rules.Slot
+		unhooked, err = n.unhooked(f)
+		for _, slot := range unhooked {
+			batch.DeleteChain(nft.Family(f), string(slot.Table), slot.Builtin())
+		}
+	}
 	if err != nil || len(batch) == 0 {
 		return err
 	}
@@ -114,7 +141,7 @@ func (n Nft) dropEmpty(f rules.Family, tables []rules.Table) (commits uint32, er
 // list reads just two chains on the host, since kube-proxy's can be vast.
 func (n Nft) list(ctx context.Context, l *listing, f rules.Family) error {
 	if l.scope == rules.InPod {
-		return save(ctx, n.name(), f, l)
+		return n.listPod(ctx, l, f)
 	}
 	lines, err := listChains(ctx, n.NS, f, rules.NATPost.IptablesChain(), rules.NATPost.Builtin())
 	l.addLine("*nat")

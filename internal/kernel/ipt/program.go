@@ -61,6 +61,12 @@ func plainFlavour(ctx context.Context) rules.Backend {
 	return flavour
 }
 
+// refused reports whether a program ran, and failed of its own accord.
+func refused(err error) bool {
+	var exit *exec.ExitError
+	return errors.As(err, &exit) && exit.Exited()
+}
+
 type command struct {
 	path   string
 	args   []string

@@ -118,8 +118,13 @@ func (t *listedTable) writeChanges(text *strings.Builder, want []renderedChain, 
 	for _, name := range staleNames {
 		fmt.Fprintf(text, ":%s - [0:0]\n", name)
 	}
-	for _, e := range deletions {
-		fmt.Fprintf(text, "-D%s\n", strings.TrimPrefix(e.line, "-A"))
+	// The last goes first, so that the numbers of the others hold.
+	for _, e := range slices.Backward(deletions) {
+		if e.number > 0 {
+			fmt.Fprintf(text, "-D %s %d\n", e.chain, e.number)
+		} else {
+			fmt.Fprintf(text, "-D%s\n", strings.TrimPrefix(e.line, "-A"))
+		}
 	}
 	for _, c := range want {
 		text.WriteString(c.lines)

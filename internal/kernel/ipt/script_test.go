@@ -88,8 +88,9 @@ func TestWhoseRulesAListingHolds(t *testing.T) {
 			[]string{chain, "-A OUTPUT -j RETURN", jump, istios},
 			rules.Holding{Present: true, Istio: true, OwnNAT: true, OwnFirst: true},
 		},
-		"unreadable": {
-			[]string{"# Table `nat' is incompatible, use 'nft' tool."}, rules.Holding{Present: true, Ours: true},
+		"ours, beside a base chain that nft made": {
+			[]string{"# Table `nat' contains incompatible base-chains, use 'nft' tool to list them.", chain, jump, ours},
+			rules.Holding{Present: true, Ours: true, Outbound: true},
 		},
 	} {
 		if got := listed(rules.InPod, set, c.have...).holding(); got != c.want {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"os/exec"
 
 	"istio-cni/internal/pure/rules"
 )
@@ -69,8 +68,7 @@ func (s *Store) Read(ctx context.Context, want *rules.Set) (h rules.Holding, err
 		if !seen.clogged {
 			err = s.Flavour.list(ctx, l, f)
 		}
-		var exit *exec.ExitError
-		if errors.As(err, &exit) && exit.Exited() && s.Scope == rules.InPod {
+		if refused(err) && s.Scope == rules.InPod {
 			l.unreadable, err = true, nil
 		}
 		if err != nil {

@@ -42,7 +42,7 @@ func (c *Conn) compareChain(table string, want encodedChain) error {
 		return errDiffers
 	}
 	rest := want.rules
-	err = c.listRules(table, want.name, func(rule nlsock.Attrs) error {
+	err = c.listRules(inet, table, want.name, func(rule nlsock.Attrs) error {
 		if len(rest) == 0 || !rest[0].is(rule) {
 			return errDiffers
 		}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"istio-cni/internal/kernel/nlsock"
+	"istio-cni/internal/pure/rules"
 )
 
 // Family is the family of a table.
@@ -133,8 +134,50 @@ func (c *Conn) Chain(f Family, table, name string) (chain Chain, err error) {
 	return chain, err
 }
 
-func (c *Conn) listRules(table, chain string, read func(nlsock.Attrs) error) error {
-	return c.list(unix.NFT_MSG_GETRULE, inet, func(_ Family, a nlsock.Attrs) error { return read(a) },
+// HookedAt reports whether the chain gets the packets of that hook.
+func (c Chain) HookedAt(hook rules.Hook) bool { return c.kind != "" && c.hook == hookNumber(hook) }
+
+// Chains returns a table's chains by name.
+func (c *Conn) Chains(f Family, table string) (map[string]Chain, error) {
+	chains := map[string]Chain{}
+	return chains, c.list(unix.NFT_MSG_GETCHAIN, f, func(_ Family, a nlsock.Attrs) error {
+		if len(chains) == maxListed {
+			return nlsock.ErrTooMany
+		}
+		if a.String(unix.NFTA_CHAIN_TABLE) == table {
+			chains[a.String(unix.NFTA_CHAIN_NAME)] = chainOf(a)
+		}
+		return nil
+	})
+}
+
+// A Jump says where a rule leads. To is empty for a rule that leads to no chain.
+type Jump struct {
+	To string
+	// Always says that the rule tests nothing.
+	Always bool
+}
+
+// EachJump calls visit for each rule of a chain, in order, whatever else the rule holds.
+func (c *Conn) EachJump(f Family, table, chain string, visit func(Jump) error) error {
+	return c.listRules(f, table, chain, func(rule nlsock.Attrs) error {
+		jump := Jump{Always: true}
+		for _, x := range split(rule.Get(unix.NFTA_RULE_EXPRESSIONS)) {
+			switch x.String(unix.NFTA_EXPR_NAME) {
+			case "counter":
+			case "immediate":
+				verdict := x.Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
+				jump.To = verdict.String(unix.NFTA_VERDICT_CHAIN)
+			default:
+				jump.Always = false
+			}
+		}
+		return visit(jump)
+	})
+}
+
+func (c *Conn) listRules(f Family, table, chain string, read func(nlsock.Attrs) error) error {
+	return c.list(unix.NFT_MSG_GETRULE, f, func(_ Family, a nlsock.Attrs) error { return read(a) },
 		nlsock.String(unix.NFTA_RULE_TABLE, table), nlsock.String(unix.NFTA_RULE_CHAIN, chain))
 }
 
@@ -176,6 +219,13 @@ func (b *Batch) DeleteTable(f Family, name string) {
 func (b *Batch) FlushChain(f Family, table, chain string) {
 	b.add(unix.NFT_MSG_DELRULE, 0, f,
 		nlsock.String(unix.NFTA_RULE_TABLE, table), nlsock.String(unix.NFTA_RULE_CHAIN, chain))
+}
+
+// DeleteChain deletes a chain that nothing jumps to, with its rules.
+func (b *Batch) DeleteChain(f Family, table, chain string) {
+	b.FlushChain(f, table, chain)
+	b.add(unix.NFT_MSG_DELCHAIN, 0, f,
+		nlsock.String(unix.NFTA_CHAIN_TABLE, table), nlsock.String(unix.NFTA_CHAIN_NAME, chain))
 }
 
 // Commit makes the changes of the batches, in one transaction.

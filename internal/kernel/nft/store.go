@@ -101,7 +101,7 @@ func (s *Store) redirects(slot rules.Slot) (found bool, err error) {
 		return false, nil
 	}
 	count := 0
-	err = s.Conn.listRules(s.Scope.NftTableName(), slot.NftChainName(), func(rule nlsock.Attrs) error {
+	err = s.Conn.listRules(inet, s.Scope.NftTableName(), slot.NftChainName(), func(rule nlsock.Attrs) error {
 		count++
 		if count > maxListed || rules.DigestOf(commentOf(rule)) == "" {
 			return nlsock.ErrTooMany
