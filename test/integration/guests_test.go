@@ -139,3 +139,14 @@ func TestAVirtualMachineAnswersTheProxy(t *testing.T) {
 		expectAnswer("remote")
 	})
 }
+
+func TestADNSServerBehindThePodsOwnNATAnswers(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		for _, ports := range [][2]int{{53, 80}, {80, 53}} {
+			s.nft(fmt.Sprintf("table inet own { chain in%d { type nat hook prerouting priority -100; "+
+				"udp dport %[1]d redirect to %d; }; }", ports[0], ports[1]))
+			s.expect(verdicts{fmt.Sprint("remote udp pod:", ports[0]): "direct"})
+		}
+	})
+}

@@ -13,6 +13,10 @@ import (
 func (s *subject) releaseAsIstio() {
 	for _, table := range []string{"raw", "mangle", "nat"} {
 		for builtin, chain := range map[string]string{"PREROUTING": "ISTIO_PRERT", "OUTPUT": "ISTIO_OUTPUT"} {
+			if table == "raw" && builtin == "PREROUTING" {
+				// We have no such chain. Nor has Istio, in a pod without DNS capture.
+				continue
+			}
 			s.iptables("-t " + table + " -D " + builtin + " -j " + chain)
 			s.iptables("-t " + table + " -F " + chain)
 			s.iptables("-t " + table + " -X " + chain)

@@ -104,3 +104,19 @@ func TestAConnectionFromAGapIsResetUnlessItWasTracked(t *testing.T) {
 		})
 	}, "sidecar")
 }
+
+func TestQueriesOfTheApplicationAndTheProxyDoNotCollide(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			want := map[string]string{"app": "15053", "proxy": "direct"}
+			for port, order := range map[uint16][]string{40001: {"app", "proxy", "app"}, 40002: {"proxy", "app", "proxy"}} {
+				for _, who := range order {
+					flow := probe.Flow(who + " udp service:53")
+					flow.Source, flow.SourcePort = s.Address("pod", family), port
+					s.expectVerdict(family, "the query of the "+who, probe.Send(flow), want[who])
+				}
+			}
+		})
+	})
+}

@@ -3,6 +3,7 @@
 package conntrack
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -17,6 +18,9 @@ import (
 
 // maxDropped bounds the memory of one call. Entries beyond it keep their fate until they expire.
 const maxDropped = 1 << 16
+
+// tupleZone is CTA_TUPLE_ZONE, which the netlink library lacks.
+const tupleZone = 3
 
 // A Query is the entry of a UDP socket that sends to port 53.
 type Query struct {
@@ -81,7 +85,9 @@ func queryOf(entry nlsock.Attrs) (Query, bool) {
 	from, to := endsOf(original)
 	lands, _ := endsOf(entry.Get(nl.CTA_TUPLE_REPLY))
 	isUDP := original.Get(nl.CTA_TUPLE_PROTO).Number(nl.CTA_PROTO_NUM) == unix.IPPROTO_UDP
-	return Query{uint16(entry.Number(nl.CTA_ZONE)), from, to, lands}, isUDP && to.Port() == 53
+	// A zone for one direction is part of that direction's tuple.
+	zone := cmp.Or(entry.Number(nl.CTA_ZONE), original.Number(tupleZone))
+	return Query{uint16(zone), from, to, lands}, isUDP && to.Port() == 53
 }
 
 func endsOf(tuple nlsock.Attrs) (from, to netip.AddrPort) {

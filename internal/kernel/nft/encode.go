@@ -6,7 +6,6 @@ import (
 	"hash/maphash"
 	"slices"
 
-	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
@@ -163,7 +162,7 @@ func (e *encoded) addChain(table string, c rules.NftChain) {
 	for _, r := range c.Rules {
 		var exprs []byte
 		for _, x := range expressions(r) {
-			data, err := expr.Marshal(inet, x)
+			data, err := marshal(x)
 			e.err = errors.Join(e.err, err)
 			exprs = append(exprs, nlsock.Nested(unix.NFTA_LIST_ELEM, data)...)
 		}

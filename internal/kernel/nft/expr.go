@@ -8,6 +8,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"istio-cni/internal/kernel/nlsock"
 	"istio-cni/internal/pure/rules"
 )
 
@@ -17,6 +18,7 @@ import (
 const reg = 1
 
 func native32(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
+func native16(v uint32) []byte { return binary.NativeEndian.AppendUint16(nil, uint16(v)) }
 func port16(v uint16) []byte   { return binary.BigEndian.AppendUint16(nil, v) }
 
 func meta(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: reg} }
@@ -138,10 +140,26 @@ func act(a rules.Action, f rules.Family) []expr.Any {
 		return []expr.Any{ct(expr.CtKeyMARK), bitwise(^a.Mask, a.Value), storeCt(expr.CtKeyMARK)}
 	case rules.RestoreMark:
 		return []expr.Any{ct(expr.CtKeyMARK), storeMark}
+	case rules.SetOwnZone:
+		return []expr.Any{value(native16(a.Value)), storeOriginalZone{}}
 	default:
-		zone := binary.NativeEndian.AppendUint16(nil, uint16(a.Value))
-		return []expr.Any{value(zone), storeCt(expr.CtKeyZONE)}
+		return []expr.Any{value(native16(a.Value)), storeCt(expr.CtKeyZONE)}
 	}
+}
+
+// storeOriginalZone is "ct original zone set". The library leaves the direction out of a zone's expression.
+type storeOriginalZone struct{ expr.Any }
+
+func marshal(x expr.Any) ([]byte, error) {
+	if _, isOurs := x.(storeOriginalZone); !isOurs {
+		return expr.Marshal(inet, x)
+	}
+	const original = 0
+	data := nlsock.Nested(unix.NFTA_EXPR_DATA,
+		nlsock.Uint32(unix.NFTA_CT_KEY, uint32(expr.CtKeyZONE)),
+		nlsock.Uint32(unix.NFTA_CT_SREG, reg),
+		nlsock.Attr(unix.NFTA_CT_DIRECTION, []byte{original}))
+	return append(nlsock.String(unix.NFTA_EXPR_NAME, "ct"), data...), nil
 }
 
 // A span is an item of a list, as the first and last key that it covers.

@@ -26,11 +26,7 @@ func (a *Ambient) build(set *Set, f Family) {
 	a.outbound(set.Chain(NATOut, f))
 	a.replies(set, f)
 	if a.DNS {
-		// ztunnel's queries get their own conntrack zone, so that they cannot collide with the application's.
-		zone := Action{Verb: SetZone, Value: UpstreamZone}
-		set.Chain(RawOut, f).Add(annotation.DNSCapture, zone, UDP, toPort(53), byZtunnel())
-		set.Chain(RawIn, f).Add(annotation.DNSCapture, zone, UDP, fromPort(53), Not(byZtunnel()))
-		guestDNS(set, f)
+		a.dnsZones(set, f)
 	}
 }
 

@@ -35,18 +35,3 @@ func (s *Sidecar) guestReplies(set *Set, f Family) {
 	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: TProxyMark | ArrivalBit}, TCP, Not(FromLo), toGuest)
 	in.Pass(whyGuestReplies, TCP, Not(FromLo), toGuest)
 }
-
-// UpstreamZone is the conntrack zone of the proxy's DNS queries, and of all answers from outside.
-const UpstreamZone = 1
-
-// guestDNS tracks the queries that arrive in the pod in the zone where their answers are tracked.
-// Otherwise the pod's masquerading would not know the answer to a guest's query.
-func guestDNS(set *Set, f Family) {
-	if set.Format < Format2 {
-		return
-	}
-	const why = "a query is tracked with its answer"
-	zone := Action{Verb: SetZone, Value: UpstreamZone}
-	set.Chain(RawIn, f).Add(why, zone, UDP, toPort(53), Not(FromLo))
-	set.Chain(RawOut, f).Add(why, zone, UDP, fromPort(53), Not(toPort(53)), Not(OverLo))
-}

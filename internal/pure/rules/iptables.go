@@ -183,6 +183,8 @@ func (a Action) iptables(f Family) string {
 		return fmt.Sprintf("CONNMARK --set-xmark %#x/%#x", a.Value, a.Mask)
 	case RestoreMark:
 		return fmt.Sprintf("CONNMARK --restore-mark --nfmask %#x --ctmask %#x", AllBits, AllBits)
+	case SetOwnZone:
+		return fmt.Sprint("CT --zone-orig ", a.Value)
 	default:
 		return fmt.Sprint("CT --zone ", a.Value)
 	}

@@ -233,6 +233,7 @@ const (
 	SetConnMark // the bits in Mask to Value
 	RestoreMark // from the connection
 	SetZone     // to Value
+	SetOwnZone  // likewise, but the answers are looked for in the default zone
 )
 
 // An Action is a verb with its arguments.

@@ -258,6 +258,8 @@ func (a Action) nft(f Family) string {
 		return fmt.Sprintf("ct mark set ct mark & %#x | %#x", ^a.Mask, a.Value)
 	case RestoreMark:
 		return "meta mark set ct mark"
+	case SetOwnZone:
+		return fmt.Sprint("ct original zone set ", a.Value)
 	default:
 		return fmt.Sprint("ct zone set ", a.Value)
 	}

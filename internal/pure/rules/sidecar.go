@@ -159,18 +159,3 @@ func (s *Sidecar) transparent(set *Set, f Family) {
 	}
 	out.Add(why, Action{Verb: RestoreMark}, TCP, ConnMarked(TProxyMark, AllBits))
 }
-
-// dnsZones keeps the application's queries and the proxy's apart in conntrack, where they would
-// collide whenever both pick the same source port.
-func (s *Sidecar) dnsZones(set *Set, f Family) {
-	const why = annotation.ProxyDNSCapture
-	in, out := set.Chain(RawIn, f), set.Chain(RawOut, f)
-	upstream, app := Action{Verb: SetZone, Value: UpstreamZone}, Action{Verb: SetZone, Value: 2}
-	in.Add(why, upstream, UDP, fromPort(53))
-	for _, byProxy := range s.owners() {
-		out.Add(why, upstream, UDP, toPort(53), byProxy)
-		out.Add(why, app, UDP, fromPort(DNSProxyPort), byProxy)
-	}
-	out.Add(why, app, UDP, toPort(53))
-	guestDNS(set, f)
-}

@@ -95,6 +95,8 @@ func (a Action) words() string {
 		return "mark the connection " + masked(a.Value, a.Mask)
 	case RestoreMark:
 		return "copy the connection's mark"
+	case SetOwnZone:
+		return fmt.Sprintf("track in zone %d, but not its answers", a.Value)
 	default:
 		return fmt.Sprint("track in zone ", a.Value)
 	}
