@@ -29,6 +29,10 @@ type listing struct {
 
 	current *listedTable
 	line    []byte
+	quotes  quotes
+	// chain is that of the last rule outside the mesh's chains, and number is the rule's place there.
+	chain  string
+	number int
 }
 
 type listedTable struct {
@@ -55,7 +59,8 @@ type entry struct {
 	jumps bool
 	// ownAhead counts the pod's rules before it in its chain.
 	ownAhead int
-	// number is its place in a chain that iptables cannot print, and so cannot search. Otherwise it is 0.
+	// number is its place in the chain, if iptables cannot be told its line: the chain cannot be printed,
+	// or the line has a break. Otherwise it is 0.
 	number int
 }
 
@@ -75,15 +80,32 @@ func (l *listing) isMeshChain(name string) bool {
 	return strings.HasPrefix(name, "ISTIO_")
 }
 
+// Write splits the output into lines. A quoted value, such as a comment, may hold line breaks.
 func (l *listing) Write(data []byte) (int, error) {
-	for piece := range bytes.Lines(data) {
-		l.line = append(l.line, piece[:min(len(piece), maxLine-len(l.line))]...)
-		if piece[len(piece)-1] == '\n' {
+	for _, b := range data {
+		if b == '\n' && !l.quotes.open {
 			l.addLine(string(bytes.TrimSpace(l.line)))
 			l.line = l.line[:0]
+		} else if len(l.line) < maxLine {
+			l.line = append(l.line, b)
 		}
+		l.quotes.follow(b)
 	}
 	return len(data), nil
+}
+
+// quotes follows iptables' quoting: a word that starts with " ends at the next one with no \ before it.
+type quotes struct{ open, escaped, betweenWords bool }
+
+func (q *quotes) follow(b byte) {
+	switch {
+	case q.escaped:
+		q.escaped = false
+	case q.open:
+		q.open, q.escaped = b != '"', b == '\\'
+	default:
+		q.open, q.betweenWords = q.betweenWords && b == '"', b == ' '
+	}
 }
 
 // addLine takes a line of iptables-save or of iptables -S.
@@ -96,7 +118,7 @@ func (l *listing) addLine(line string) {
 			l.partial = l.partial || strings.HasPrefix(rest, "Table `"+string(name)+"' is incompatible")
 		}
 	case strings.HasPrefix(first, "*"):
-		l.current = l.tables[rules.Table(first[1:])]
+		l.current, l.chain = l.tables[rules.Table(first[1:])], ""
 	case l.current == nil:
 	case strings.HasPrefix(first, ":"):
 		l.addChain(first[1:])
@@ -126,6 +148,10 @@ func (c *listedChain) add(line string) {
 }
 
 func (l *listing) addOtherRule(chain, line string) {
+	if chain != l.chain {
+		l.chain, l.number = chain, 0
+	}
+	l.number++
 	t, words := l.current, strings.Fields(line)
 	n := len(words)
 	inOrOut := chain == "PREROUTING" || chain == "OUTPUT"
@@ -133,7 +159,11 @@ func (l *listing) addOtherRule(chain, line string) {
 	marks := t.name == rules.Mangle && (strings.Contains(line, "mark 0x539 ") || strings.Contains(line, "xmark 0x53a/"))
 	skips := n == 6 && words[5] == "RETURN" && l.want.NamesInterface(words[3])
 	if (jumps || inOrOut && (marks || skips)) && len(t.entries) < maxEntries {
-		t.entries = append(t.entries, entry{chain: chain, line: line, jumps: jumps, ownAhead: t.ownIn[chain]})
+		e := entry{chain: chain, line: line, jumps: jumps, ownAhead: t.ownIn[chain]}
+		if strings.Contains(line, "\n") {
+			e.number = l.number
+		}
+		t.entries = append(t.entries, e)
 		return
 	}
 	t.own++

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 
 	"github.com/coreos/go-iptables/iptables"
@@ -145,9 +146,7 @@ func (n Nft) list(ctx context.Context, l *listing, f rules.Family) error {
 	}
 	lines, err := listChains(ctx, n.NS, f, rules.NATPost.IptablesChain(), rules.NATPost.Builtin())
 	l.addLine("*nat")
-	for _, line := range lines {
-		l.addLine(line)
-	}
+	_, _ = l.Write([]byte(strings.Join(lines, "\n") + "\n"))
 	return err
 }
 

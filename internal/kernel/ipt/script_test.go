@@ -41,6 +41,14 @@ func TestScripts(t *testing.T) {
 		"a moved !":        {[]string{chain, jump, strings.Replace(rule, "-p tcp !", "! -p tcp", 1)}, []string{chain, rule}},
 		"a copied comment": {[]string{chain, jump, strings.Replace(rule, "15001", "15002", 1)}, []string{chain, rule}},
 		"a second copy":    {[]string{chain, jump, rule, rule}, []string{chain, rule}},
+		"a comment that looks like rules": {
+			[]string{chain, jump, `-A OUTPUT -m comment --comment "a \"`, "-A ISTIO_OUTPUT -j RETURN", `\\"`, rule}, nil,
+		},
+		"an interface with a quote": {[]string{chain, jump, `-A OUTPUT -o a"b -j RETURN`, rule}, nil},
+		"a jump with a line break": {
+			[]string{chain, podsOwn, `-A OUTPUT -m comment --comment "a`, `-F" -j ISTIO_OUTPUT`, rule},
+			[]string{chain, "-D OUTPUT 2", rule, "-I OUTPUT 2 -j ISTIO_OUTPUT"},
+		},
 		"Istio's, behind a rule of the pod's": {
 			[]string{chain, ":ISTIO_REDIRECT - [0:0]", podsOwn, "-A OUTPUT -p tcp -j ISTIO_OUTPUT", podsOwn},
 			[]string{
