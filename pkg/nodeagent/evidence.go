@@ -26,16 +26,15 @@ func (op *operator) report(pods []inspection) *message.History {
 		byUID[past.UID] = past
 	}
 	for _, found := range pods {
-		uid := string(found.obj.UID)
-		entry, hasPast := byUID[uid]
+		entry, hasPast := byUID[found.UID]
 		if found.Mode == mesh.None && !hasPast {
 			continue
 		}
-		entry.UID, entry.PodStatus = uid, found.PodStatus
+		entry.PodStatus = found.PodStatus
 		if found.State != message.Captured && found.State != message.Unserved {
 			entry.CapturedSince = time.Time{}
 		}
-		byUID[uid] = entry
+		byUID[found.UID] = entry
 	}
 
 	report.Pods = make([]message.PodHistory, 0, len(byUID))
@@ -50,7 +49,7 @@ func (op *operator) report(pods []inspection) *message.History {
 
 // bundle gathers what a bug report needs.
 func (op *operator) bundle(ctx context.Context) message.Reply {
-	files := map[string]string{"log/agent.log": op.recentLog.String()}
+	files := map[string]string{message.LogFile: op.recentLog.String()}
 	room := maxBundle
 	pods := op.survey(ctx, func(p *pod) {
 		box, plan := p.slot.Current, op.reconciler.of(p)
@@ -62,17 +61,17 @@ func (op *operator) bundle(ctx context.Context) message.Reply {
 			text = "# the plan\n" + plan.Capture.Words(box.Addrs) + withFailure(box.Kernel.Dump(ctx))
 			room -= len(text)
 		}
-		files["rules/"+p.name()] = text
+		files[message.RulesFiles+p.name()] = text
 	})
 	if op.node.host != nil && op.node.set.Mesh.Ambient {
 		// No namespace can have this name.
-		files["rules/_node"] = op.hostRules(ctx)
+		files[message.RulesFiles+"_node"] = op.hostRules(ctx)
 	}
 	for name, text := range op.installer.Configs() {
-		files["configs/"+name] = text
+		files[message.ConfigFiles+name] = text
 	}
 	settings, err := json.MarshalIndent(op.node.set, "", "  ")
-	files["configs/agent-settings.json"] = withFailure(string(settings), err)
+	files[message.ConfigFiles+"agent-settings.json"] = withFailure(string(settings), err)
 	return message.Reply{
 		Node:     op.status(pods),
 		Findings: op.examiner.findings(ctx, pods),

@@ -48,6 +48,7 @@ func statusOf(p *pod, o outcome) message.PodStatus {
 	status := message.PodStatus{
 		Namespace: p.obj.Namespace,
 		Name:      p.obj.Name,
+		UID:       p.uid,
 		Mode:      o.plan.Mode,
 		State:     o.State,
 		Reason:    o.plan.Reason,

@@ -40,7 +40,7 @@ type Log struct {
 func (l *Log) entry(pod Pod) *message.PodHistory {
 	entry := l.pods[pod.UID]
 	if entry == nil {
-		entry = &message.PodHistory{UID: pod.UID}
+		entry = &message.PodHistory{PodStatus: message.PodStatus{UID: pod.UID}}
 		entry.Namespace, entry.Name = pod.Namespace, pod.Name
 		l.pods[pod.UID] = entry
 	}

@@ -148,11 +148,11 @@ func gather(files map[string]string) map[string]*strings.Builder {
 
 func fileFor(name string) string {
 	switch {
-	case strings.HasPrefix(name, "rules/"):
+	case strings.HasPrefix(name, message.RulesFiles):
 		return "rules.txt"
-	case strings.HasPrefix(name, "configs/") || name == "settings.json":
+	case strings.HasPrefix(name, message.ConfigFiles):
 		return "configs.txt"
-	case name == "agent.log":
+	case name == message.LogFile:
 		return "log.txt"
 	}
 	return "other.txt"

@@ -52,7 +52,7 @@ func TestBundleHasNoSecretAndNoForeignPath(t *testing.T) {
 	a.files = map[string]string{
 		"rules/shop/cart": "table inet istio-cni", "rules/../../../x": "climbs", `C:\x`: "drive", "/etc/x": "absolute",
 		"configs/10-pods.conflist": `{"type": "calico", "k8s_auth_token": "hunter2"}`,
-		"agent.log":                "sent Bearer " + token,
+		"log/agent.log":            "sent Bearer " + token,
 	}
 	w.serve("a", a)
 	w.Add("nodes", `{metadata: {name: "../../c"}}`)

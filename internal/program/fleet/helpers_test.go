@@ -105,7 +105,8 @@ func (a agent) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case message.Report:
 		reply.History = &message.History{Node: a.node, Since: noon}
 		for _, pod := range a.pods {
-			record := message.PodHistory{PodStatus: pod.PodStatus, UID: pod.Name, CapturedSince: noon}
+			record := message.PodHistory{PodStatus: pod.PodStatus, CapturedSince: noon}
+			record.UID = pod.Name
 			reply.History.Pods = append(reply.History.Pods, record)
 		}
 	case message.Bundle:
@@ -153,7 +154,7 @@ func (w world) expect(line string, want int, phrases ...string) string {
 // healthyWorld has the pod cart on the node a, and db on b.
 func healthyWorld(t testing.TB) (w world, a, b agent) {
 	w = newWorld(t)
-	files := map[string]string{"agent.log": "started\n"}
+	files := map[string]string{message.LogFile: "started\n"}
 	a = agent{node: "a", files: files, pods: []message.Explanation{w.addPod("cart", "a", "10.0.0.1")}}
 	b = agent{node: "b", files: files, pods: []message.Explanation{w.addPod("db", "b", "10.0.0.2")}}
 	w.addNode("a", a)

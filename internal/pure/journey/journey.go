@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"istio-cni/internal/pure/annotation"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
@@ -73,7 +74,9 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 		arriving := rules.Connection{Inbound: true, UDP: conn.UDP, To: backend.To}
 		server := Server{End: trace(backend.Pod, arriving).On(backend.Node), Port: backend.To.Port()}
 		// istiod has peers tunnel to a pod once its agent has marked it as served.
-		server.HBONE = viaProxy && server.Mode == mesh.Ambient
+		failing := server.State == message.Uncaptured || server.State == message.Unserved
+		marked := !failing || backend.Pod.Annotations[annotation.Redirection] == "enabled"
+		server.HBONE = viaProxy && server.Mode == mesh.Ambient && marked
 		at, seen := kinds[server.kind()]
 		if !seen {
 			at = len(j.Servers)
@@ -93,7 +96,7 @@ func (s Server) kind() string {
 	if s.Connection != nil {
 		lands = s.Connection.Port
 	}
-	return fmt.Sprintf("%d %d %q", s.Port, lands,
+	return fmt.Sprintf("%d %d %t %q", s.Port, lands, s.HBONE,
 		[][]string{{string(s.Mode), string(s.State), s.Problem, s.DecidedBy}, s.Caveats, s.NodeCaveats})
 }
 

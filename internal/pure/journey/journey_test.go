@@ -100,7 +100,7 @@ func TestFollowTracesBothEnds(t *testing.T) {
 	}
 	bypassing := clustertest.Pod{Annotations: excludes + `OutboundPorts: "80"`}
 	for client, want := range map[clustertest.Pod]string{
-		ambient:   "15001; [shop/0 shop/2] 15006 true true; [shop/1] 0 false true; [shop/3] 15006 true false",
+		ambient:   "15001; [shop/0 shop/2] 15006 true true; [shop/1] 0 false true; [shop/3] 15006 false false",
 		bypassing: "0; [shop/0 shop/2] 15006 false true; [shop/1] 0 false true; [shop/3] 15006 false false",
 	} {
 		route := Route{To: netip.MustParseAddrPort("10.96.0.1:80")}

@@ -22,7 +22,6 @@ type Absence struct {
 // PodHistory is one pod's part of a History.
 type PodHistory struct {
 	PodStatus
-	UID string `json:"uid"`
 	// CapturedSince is when the present unbroken capture began. It is zero if the pod is not captured.
 	CapturedSince time.Time `json:"capturedSince,omitzero"`
 	// Left is when the pod left the mesh or the node.

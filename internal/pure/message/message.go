@@ -78,6 +78,13 @@ type Reply struct {
 	Files map[string]string `json:"files,omitempty"`
 }
 
+// The names in Reply.Files are LogFile, or start with one of the others.
+const (
+	LogFile     = "log/agent.log"
+	RulesFiles  = "rules/"
+	ConfigFiles = "configs/"
+)
+
 // State says whether the kernel and ztunnel match a pod's plan.
 type State string
 
@@ -101,12 +108,14 @@ func (s State) Healthy() bool { return s == Outside || s == Waiting || s == Capt
 
 // PodStatus is what the agent knows of one pod.
 type PodStatus struct {
-	Namespace string    `json:"namespace"`
-	Name      string    `json:"name"`
-	Mode      mesh.Mode `json:"mode"`
-	State     State     `json:"state,omitempty"`
-	Reason    string    `json:"reason"`
-	Problem   string    `json:"problem,omitempty"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	// UID tells the pod from an earlier one of its name. A manifest's pod has none.
+	UID     string    `json:"uid,omitempty"`
+	Mode    mesh.Mode `json:"mode"`
+	State   State     `json:"state,omitempty"`
+	Reason  string    `json:"reason"`
+	Problem string    `json:"problem,omitempty"`
 	// Warnings name values that were ignored.
 	Warnings []string `json:"warnings,omitempty"`
 	// Exemptions name the traffic that the pod's settings leave uncaptured.

@@ -1,6 +1,7 @@
 package survey
 
 import (
+	"errors"
 	"fmt"
 
 	"istio-cni/internal/pure/cluster"
@@ -22,7 +23,9 @@ func Explain(snapshot *cluster.Snapshot, pod *cluster.Pod, answer Answer) Explai
 	if silence == nil {
 		status := Reconcile(snapshot, pod, reported.PodStatus)
 		if status.Mode == reported.Mode {
-			return Explained{*reported, answer.Reply.Node}
+			explanation := *reported
+			explanation.PodStatus = status
+			return Explained{explanation, answer.Reply.Node}
 		}
 		return Explained{planned(snapshot, pod, status), answer.Reply.Node}
 	}
@@ -48,6 +51,8 @@ func (a Answer) explanation(pod *cluster.Pod) (*message.Explanation, error) {
 		return nil, otherNode(a.Reply.Node.Name)
 	case reported.Namespace != pod.Namespace || reported.Name != pod.Name:
 		return nil, fmt.Errorf("its agent answers for another pod, %.100q", reported.Namespace+"/"+reported.Name)
+	case !pod.Is(reported.UID):
+		return nil, errors.New("its agent answers for another pod of the same name")
 	}
 	return reported, nil
 }

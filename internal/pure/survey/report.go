@@ -91,8 +91,14 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 			history = &message.History{}
 		}
 		report.Nodes = append(report.Nodes, witness(answer, history, err, period))
-		present := map[string]bool{}
+		present, byUID := map[string]bool{}, map[string]*cluster.Pod{}
+		for _, pod := range expected[answer.Node] {
+			byUID[pod.UID] = pod
+		}
 		for _, pod := range history.Pods {
+			if running := byUID[pod.UID]; running != nil && pod.State == message.Waiting {
+				pod.PodStatus = Reconcile(snapshot, running, pod.PodStatus)
+			}
 			present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
 			if scope.Has(pod.Namespace) && period.hasEnd(pod.Left) {
 				report.Pods = append(report.Pods, record(answer.Node, pod, period))
@@ -100,7 +106,7 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 		}
 		for _, pod := range expected[answer.Node] {
 			if !present[pod.UID] && !present[pod.RuntimeUID()] && snapshot.Mode(pod) != mesh.None {
-				missing := message.PodHistory{PodStatus: Unlisted(snapshot, pod, err), UID: pod.UID}
+				missing := message.PodHistory{PodStatus: Unlisted(snapshot, pod, err)}
 				report.Pods = append(report.Pods, PodRecord{Node: answer.Node, PodHistory: missing})
 			}
 		}

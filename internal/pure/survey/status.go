@@ -198,9 +198,15 @@ func crossCheck(
 	return pods
 }
 
-// Reconcile returns an agent's word on a pod, unless it leaves out of the mesh a pod that the API
-// has in it. One of the two is then out of date, and we cannot tell which.
+// Reconcile returns an agent's word on a pod, unless the API contradicts it. One of the two is then
+// out of date, and we cannot tell which.
 func Reconcile(snapshot *cluster.Snapshot, pod *cluster.Pod, reported message.PodStatus) message.PodStatus {
+	if !pod.Is(reported.UID) {
+		return Unlisted(snapshot, pod, nil)
+	}
+	if reported.State == message.Waiting && pod.Running() && len(pod.IPs) > 0 {
+		reported.State, reported.Problem = message.Unknown, noSandbox
+	}
 	if reported.Mode != mesh.None || !snapshot.Install.Known() {
 		return reported
 	}
@@ -217,12 +223,15 @@ func Reconcile(snapshot *cluster.Snapshot, pod *cluster.Pod, reported message.Po
 const (
 	notListed = "the API has it on this node, but the agent does not list it"
 	leftOut   = "by the API it is in the mesh, but its agent leaves it out: "
+	noSandbox = "by the API it is running, but its agent knows of no sandbox"
 )
 
 // Unlisted returns what the API alone says of a pod. silence is nil if its agent did answer.
 func Unlisted(snapshot *cluster.Snapshot, pod *cluster.Pod, silence error) message.PodStatus {
 	plan, _ := snapshot.Plan(pod)
-	status := message.PodStatus{Namespace: pod.Namespace, Name: pod.Name, Mode: snapshot.Mode(pod), Reason: plan.Reason}
+	status := message.PodStatus{
+		Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Mode: snapshot.Mode(pod), Reason: plan.Reason,
+	}
 	switch {
 	case status.Mode == mesh.None:
 		status.State = message.Outside
@@ -237,7 +246,7 @@ func Unlisted(snapshot *cluster.Snapshot, pod *cluster.Pod, silence error) messa
 // InDispute reports whether a pod is unknown only because the API and its agent disagree. It may have
 // come, gone or changed between their answers.
 func InDispute(pod message.PodStatus) bool {
-	return pod.Problem == notListed || strings.HasPrefix(pod.Problem, leftOut)
+	return pod.Problem == notListed || pod.Problem == noSandbox || strings.HasPrefix(pod.Problem, leftOut)
 }
 
 // Count spells a number with its noun.

@@ -21,7 +21,7 @@ var (
 )
 
 func cart(mode mesh.Mode, state message.State) message.PodStatus {
-	return message.PodStatus{Namespace: "shop", Name: "cart", Mode: mode, State: state}
+	return message.PodStatus{Namespace: "shop", Name: "cart", UID: "u1", Mode: mode, State: state}
 }
 
 // answerOf is the answer to every question, by an agent that claims to be on this node.
@@ -29,14 +29,16 @@ func answerOf(node string, pod message.PodStatus) Answer {
 	return Answer{Node: "a", Reply: message.Reply{
 		Node:    &message.NodeStatus{Name: node, Pods: []message.PodStatus{pod}},
 		Pod:     &message.Explanation{PodStatus: pod},
-		History: &message.History{Node: node, Since: noon, Pods: []message.PodHistory{{PodStatus: pod, UID: "u1"}}},
+		History: &message.History{Node: node, Since: noon, Pods: []message.PodHistory{{PodStatus: pod}}},
 	}}
 }
 
 func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
 	captured := cart(mesh.Ambient, message.Captured)
 	stranger := captured
-	stranger.Name = "other"
+	stranger.Name, stranger.UID = "other", "u2"
+	namesake := captured
+	namesake.UID = "u0"
 	failed := answerOf("a", captured)
 	failed.Err = errors.New("it broke off")
 	for name, c := range map[string]struct {
@@ -49,6 +51,8 @@ func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
 		"a new state":  {answerOf("a", cart(mesh.Ambient, "paused")), Unhealthy, "paused"},
 		"left out":     {answerOf("a", cart(mesh.None, message.Outside)), Unhealthy, message.Unknown},
 		"another pod":  {answerOf("a", stranger), Unhealthy, message.Unknown},
+		"a namesake":   {answerOf("a", namesake), Unhealthy, message.Unknown},
+		"no sandbox":   {answerOf("a", cart(mesh.Ambient, message.Waiting)), Unhealthy, message.Unknown},
 		"another node": {answerOf("b", captured), Unknown, message.Unknown},
 		"an error":     {failed, Unknown, message.Unknown},
 		"nothing":      {Answer{Node: "a"}, Unknown, message.Unknown},
@@ -64,9 +68,6 @@ func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
 		}
 		if got := Explain(snapshot, snapshot.Pods[0], c.answer); got.Pod.State != c.state {
 			t.Errorf("%s: the explanation is %+v", name, got.Pod)
-		}
-		if name == "another pod" {
-			c.answer.Reply.History.Pods[0].UID = "u2"
 		}
 		if report := NewReport(snapshot, []Answer{c.answer}, "", Period{}); report.Clean != well {
 			t.Errorf("%s: the report is %+v", name, report)
