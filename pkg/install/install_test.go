@@ -6,7 +6,9 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"istio-cni/internal/pure/settings"
@@ -136,5 +138,22 @@ func TestRunHearsOfChanges(t *testing.T) {
 				t.Fatalf("the chain is %q, and the kubeconfig %q", h.chain(), kubeconfig)
 			}
 		}
+	}
+}
+
+func TestAFailedWriteDoesNotWakeTheWatcher(t *testing.T) {
+	h := newHost(t, files{"10-pods.conflist": list})
+	w, err := newWatcher()
+	h.must(err)
+	defer w.close()
+	w.add([]string{h.set.ConfDir})
+	err = replaceFile(h.set.ConfDir+"/10-pods.conflist", iotest.ErrReader(syscall.ENOSPC), 0o644, nil)
+	h.wantError(err, "no space")
+
+	const limit = 100 * time.Millisecond
+	began := time.Now()
+	w.wait(t.Context(), limit)
+	if time.Since(began) < limit {
+		t.Fatal("our own temporary file counts as a change")
 	}
 }

@@ -2,6 +2,8 @@ package install
 
 import (
 	"context"
+	"path/filepath"
+	"regexp"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
@@ -9,6 +11,10 @@ import (
 
 // settleTime lets a burst of events, our own among them, make one pass.
 const settleTime = 5 * time.Millisecond
+
+// temporaryName matches the files that replaceFile makes. If they woke us, a write that fails on a full
+// disk would be tried again without a pause.
+var temporaryName = regexp.MustCompile(`^\.[^.].*[0-9]$`)
 
 // A watcher waits for files to change. Without inotify it is blind, and only waits out its time.
 type watcher struct {
@@ -46,12 +52,18 @@ func (w watcher) wait(ctx context.Context, limit time.Duration) {
 	if !w.blind() {
 		events, overflows = w.inotify.Events, w.inotify.Errors
 	}
-	select {
-	case <-ctx.Done():
-		return
-	case <-time.After(limit):
-	case <-overflows:
-	case <-events:
+	deadline := time.After(limit)
+	for woken := false; !woken; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-deadline:
+			woken = true
+		case <-overflows:
+			woken = true
+		case event := <-events:
+			woken = !temporaryName.MatchString(filepath.Base(event.Name))
+		}
 	}
 	time.Sleep(settleTime)
 	for len(events) > 0 {
