@@ -207,6 +207,8 @@ func (s *Slot) confirm(processes *scan, found process) {
 	}
 	if hostPath, ours := s.pathOf(processes, found); ours != "" {
 		box.Path, box.anchor, box.Guessed = hostPath, ours, false
+		// This scan is too old to judge a later doubt.
+		s.soughtSince = time.Time{}
 		s.Save()
 	}
 }

@@ -99,7 +99,7 @@ func TestASandboxWithNoMountMovesToAnotherProcess(t *testing.T) {
 	r.kill(7)
 	r.search(slot, cart)
 	recorded := r.cartsRecord()
-	if slot.Current == nil || slot.Doubtful() || recorded == nil || recorded.Path != "/proc/8/ns/net" {
+	if !slot.Settled() || recorded == nil || recorded.Path != "/proc/8/ns/net" {
 		t.Errorf("the sandbox is %+v, and its record %+v", slot.Current, recorded)
 	}
 }
