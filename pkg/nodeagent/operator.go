@@ -15,6 +15,7 @@ import (
 	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/zds"
 )
 
@@ -139,6 +140,7 @@ func busyPod(obj *kube.Pod, plan plan) inspection {
 	return inspection{obj: obj, PodStatus: message.PodStatus{
 		Namespace: obj.Namespace,
 		Name:      obj.Name,
+		UID:       string(obj.UID),
 		Mode:      plan.Mode,
 		State:     message.Unknown,
 		Reason:    plan.Reason,
@@ -178,11 +180,15 @@ func (op *operator) inspect(ctx context.Context, p *pod) inspection {
 func (op *operator) caveats(p *pod) (caveats []string) {
 	box := p.slot.Current
 	kernel := box.Kernel.Facts()
+	const ownFirst = "rules of its own come first and can exempt traffic"
 	switch {
 	case kernel.Backend != "" && kernel.Backend != op.node.backend:
-		caveats = append(caveats, fmt.Sprintf(
-			"it stays on %s, where NAT rules of its own come first and can exempt traffic", kernel.Backend))
-	case kernel.OwnNAT && op.node.backend.Preference().Flavour == "":
+		caveats = append(caveats, fmt.Sprintf("it stays on %s, where %s", kernel.Backend, ownFirst))
+	case kernel.OwnFirst:
+		caveats = append(caveats, ownFirst)
+	}
+	switch {
+	case kernel.OwnNAT && kernel.Backend == redirect.Nftables:
 		caveats = append(caveats, "it has NAT rules of its own; capture comes first, and their RETURN exempts nothing")
 	case kernel.OwnNAT:
 		caveats = append(caveats, "it has NAT rules of its own, which can exempt traffic if they come first")

@@ -52,7 +52,9 @@ type Facts struct {
 	// Backend is the one in use. It is iptables if the pod's own rules stood ahead of Istio's there.
 	Backend Backend
 	// OwnNAT says that the pod has NAT rules of its own.
-	OwnNAT    bool
+	OwnNAT bool
+	// OwnFirst says that a rule of the pod's stands ahead of ours, in any table of iptables.
+	OwnFirst  bool
 	Protected bool
 	// Unprotected says why, if Protect was asked for.
 	Unprotected string
@@ -63,7 +65,7 @@ type Facts struct {
 // Facts are as of the last Apply or Check.
 func (p *Pod) Facts() Facts {
 	f := p.keeper.Facts()
-	return Facts{f.Backend, f.OwnNAT, f.Protected, f.Unprotected, p.watched}
+	return Facts{f.Backend, f.OwnNAT, f.OwnFirst, f.Protected, f.Unprotected, p.watched}
 }
 
 // Close closes the Pod's sockets, which keep the namespace alive. The rules stay, no longer protected.

@@ -52,7 +52,7 @@ func TestWeMoveOutOfATableThatThePodBeginsToUse(t *testing.T) {
 		defer s.AddNet1()()
 		s.apply(redirect.Missing)
 		s.ip("route add default dev net1 table 1337 metric 2000", "rule add pref 1000 from {net1} lookup 1337")
-		s.apply(redirect.Routes)
+		s.apply(redirect.Outdated)
 		s.expectCaptured()
 		s.expectRoutedBySource()
 	}, "ambient", "tproxy")
@@ -165,7 +165,7 @@ func TestAPodsOwnNetworkingRaisesNoAlarm(t *testing.T) {
 		}
 		for _, pod := range pods {
 			ip(t, pod.NS, "link add vpn0 up type veth peer name far", "route add 192.0.2.7 dev vpn0 table 52",
-				"rule add pref 5270 lookup 52")
+				"rule add pref 5270 lookup 52", "rule add not fwmark 51820 lookup 52")
 			Sysctl(t, pod.NS, "ipv6/conf/all/disable_ipv6", "1")
 			pod.IPs = pod.IPs[:1]
 		}

@@ -255,6 +255,13 @@ func TestTakeoverKeepsAnExemptionThatThePodPutFirst(t *testing.T) {
 			s.expectCaptured()
 			facts := s.kernel.Facts()
 			Must(t, Expect(facts.Backend == wantBackend && facts.OwnNAT, "%s: the facts are %+v", mode, facts))
+
+			// With its exemption gone, the pod moves to the node's back end, and that is no damage.
+			Run(t, s.NS, "", program, "--wait", "-t", "nat", "-D", "OUTPUT", "-d", "192.0.2.7", "-j", "RETURN")
+			if wantBackend != s.kernel.Backend {
+				s.apply(redirect.Outdated)
+			}
+			s.expect(verdicts{"app tcp external:80": "15001"})
 		}
 	})
 }
@@ -290,4 +297,26 @@ func TestADumpShowsTheRulesAndStaysSmall(t *testing.T) {
 		dump, err = s.kernel.Dump(t.Context())
 		Must(t, errors.Join(err, contains(dump, "cut short"), Expect(len(dump) < 70<<10, "%d bytes", len(dump))))
 	}, "ambient")
+}
+
+func TestStatusNamesAMangleRuleThatThePodPutsAheadOfTProxy(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(Env{"NATIVE_NFTABLES": "false", "FORCE_IPTABLES_BINARY": "nft"})
+	pod := n.NewPod(n.Namespace(false), everything).Add().Run()
+	Run(t, pod.NS, "", "iptables-nft", "-t", "mangle", "-I", "PREROUTING", "-p", "tcp", "-j", "ACCEPT")
+	Eventually(t, soon, func() error {
+		return contains(n.Operator("status").Stdout, "rules of its own come first")
+	})
+}
+
+func TestALineBreakInAPodsCommentStaysText(t *testing.T) {
+	flavours := map[string]redirect.Backend{"nft": redirect.IptablesNft, "legacy": redirect.IptablesLegacy}
+	subtests(t, flavours, func(t *testing.T, n *Node, backend redirect.Backend) {
+		s := newSubject(t, n, backend, "ambient")
+		s.apply(redirect.Missing)
+		Run(t, s.NS, "", string(backend), "--wait", "-t", "nat", "-A", "OUTPUT",
+			"-m", "comment", "--comment", "a \"note\n-A ISTIO_OUTPUT -j RETURN\n*raw\n\\", "-j", "RETURN")
+		s.apply(redirect.InPlace)
+		s.expectCaptured()
+	})
 }

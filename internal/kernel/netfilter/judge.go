@@ -19,8 +19,9 @@ type judgement struct {
 	backend rules.Backend
 	write   bool
 	// clear lists the back ends to empty afterwards, so that there is no gap.
-	clear  []rules.Backend
-	ownNAT bool
+	clear []rules.Backend
+	// ownNAT and ownFirst are as in rules.Holding. The first is of any back end, the second of ours.
+	ownNAT, ownFirst bool
 }
 
 func (j judgement) hasWork() bool { return j.write || len(j.clear) > 0 }
@@ -53,6 +54,7 @@ func judge(preferred rules.Backend, scope rules.Scope, findings []finding) judge
 	default:
 		j.drift = rules.Missing
 	}
+	j.ownFirst = chosen.OwnFirst
 	j.write = !chosen.Ours || chosen.match != rules.InPlace || chosen.Untidy
 	return j
 }

@@ -45,7 +45,7 @@ func TestJudging(t *testing.T) {
 		},
 		"Istio's behind the pod's own": {
 			findings: []finding{behindThePods(istios(iptables))},
-			want:     judgement{drift: rules.Foreign, backend: iptables, write: true, ownNAT: true},
+			want:     judgement{drift: rules.Foreign, backend: iptables, write: true, ownNAT: true, ownFirst: true},
 		},
 		"a pod cannot draw our rules to iptables": {
 			findings: []finding{ours(nftables, rules.Changed), behindThePods(istios(iptables))},

@@ -70,8 +70,8 @@ type Outcome struct {
 
 // Facts describe the rules, as of the last call.
 type Facts struct {
-	Backend           rules.Backend
-	OwnNAT, Protected bool
+	Backend                     rules.Backend
+	OwnNAT, OwnFirst, Protected bool
 	// Unprotected says why, if Protect was asked for.
 	Unprotected string
 }
@@ -90,6 +90,8 @@ type Keeper struct {
 	legacy     ipt.Legacy
 	// knowsOrder is false until the rules have been read or written once.
 	knowsOrder bool
+	// stayed says that the rules were last found right in another back end than the configured one.
+	stayed bool
 }
 
 // Configure must come before any other call, and may be repeated.
@@ -97,7 +99,7 @@ func (k *Keeper) Configure(c Config) {
 	if c == k.config {
 		return
 	}
-	k.config, k.verified = c, false
+	k.config, k.verified, k.stayed = c, false, false
 	k.facts.Backend = c.Backend
 	k.table.Scope, k.table.Protect = c.Scope, c.Protect
 	if k.table.Conn == nil {
@@ -119,7 +121,7 @@ func (k *Keeper) Facts() Facts { return k.facts }
 func (k *Keeper) Close() {
 	k.feed.Close()
 	k.table.Close()
-	*k = Keeper{facts: Facts{Backend: k.facts.Backend, OwnNAT: k.facts.OwnNAT}}
+	*k = Keeper{facts: Facts{Backend: k.facts.Backend, OwnNAT: k.facts.OwnNAT, OwnFirst: k.facts.OwnFirst}}
 }
 
 // Converge says how the rules differ from the goal and, in mode Apply, makes them equal.
@@ -179,6 +181,7 @@ func (k *Keeper) trust(s stamp) {
 	_, obstacle := k.table.Protection()
 	k.verified = !errors.Is(obstacle, nft.ErrOtherOwner)
 	k.verifiedAt, k.legacy = time.Now(), s.legacy
+	k.stayed = k.facts.Backend != k.config.Backend
 }
 
 // write does what a look calls for. It reports whether that is sure to be the last write by anybody.
@@ -216,7 +219,8 @@ func (k *Keeper) subscribe(s stamp) (err error) {
 
 func (k *Keeper) note(j judgement, goal Goal) {
 	owned, obstacle := k.table.Protection()
-	k.facts = Facts{Backend: j.backend, OwnNAT: j.ownNAT, Protected: owned && j.backend == rules.Nftables}
+	k.facts = Facts{Backend: j.backend, OwnNAT: j.ownNAT, OwnFirst: j.ownFirst}
+	k.facts.Protected = owned && j.backend == rules.Nftables
 	switch {
 	case !k.config.Protect || k.facts.Protected || goal.Build == nil:
 	case j.backend != k.config.Backend:

@@ -99,6 +99,11 @@ func (k *Keeper) look(ctx context.Context, goal Goal, mode Mode) (l *look, err e
 	if l.stores[l.backend] == nil {
 		return nil, fmt.Errorf("%q is not a back end", l.backend)
 	}
+	isRight := func(f finding) bool { return f.Ours && f.match == rules.InPlace }
+	if k.stayed && l.drift == rules.Foreign && slices.ContainsFunc(l.findings, isRight) {
+		// The pod has dropped the rule that kept ours in that back end.
+		l.drift = rules.Outdated
+	}
 	k.knowsOrder = k.knowsOrder || !l.write
 	return l, nil
 }

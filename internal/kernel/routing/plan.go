@@ -204,8 +204,12 @@ func (s state) drift(p rules.Policy, id int) rules.Drift {
 		case !r.isMesh() || r.mark != p.Mark || !s.tables[r.table].deliversLocally:
 		case !inOurRange(r.table):
 			drift = rules.Outdated
-		case r.table == id && r.priority <= latest && !slices.ContainsFunc(rulesFor(p, id, r.priority), isMissing):
+		case slices.ContainsFunc(rulesFor(p, r.table, r.priority), isMissing):
+		case r.table == id && r.priority <= latest:
 			return rules.InPlace
+		default:
+			// It is whole, and has to make way for the pod's routing.
+			drift = rules.Outdated
 		}
 	}
 	return drift

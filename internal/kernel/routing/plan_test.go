@@ -35,7 +35,7 @@ func TestPlans(t *testing.T) {
 		},
 		"a VPN has come first": {
 			have: state{[]rule{ours, {priority: 50, table: 52}}, map[int]table{1337: local}}, policy: ambient,
-			want: changes{drift: rules.Routes, addRules: []rule{ambientRule(49, 1337)}, removeRules: []rule{ours}},
+			want: changes{drift: rules.Outdated, addRules: []rule{ambientRule(49, 1337)}, removeRules: []rule{ours}},
 		},
 		"a rule for another mark is no rival": {
 			have:   state{[]rule{ours, {priority: 50, mark: 2, mask: 0xff, table: 52}}, map[int]table{1337: local}},

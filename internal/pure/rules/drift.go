@@ -13,7 +13,8 @@ const (
 	// Foreign means that there are rules of Istio's, or of another of our back ends. If any rules are
 	// wanted, it also means that traffic is captured.
 	Foreign Drift = "foreign"
-	// Outdated means that the wanted rules are there and capture, as an earlier release wrote them.
+	// Outdated means that the wanted rules are there and capture, but are due to be written again: an earlier
+	// release wrote them, or they have to move because of what the pod has added or removed.
 	Outdated Drift = "outdated"
 	// Routes means that the rules are right and their routing is not.
 	Routes Drift = "routes"
