@@ -55,7 +55,9 @@ func (pl planner) of(p *pod) plan {
 		return p.plan.plan
 	}
 	fresh := pl.decide(inputs)
-	if old := p.plan.plan.Capture; reflect.DeepEqual(old, fresh.Capture) {
+	// A newly fixed capture stays in the sandbox's record, so an equal one of ours would be a second copy.
+	newlyFixed := inputs.fixed != p.plan.inputs.fixed
+	if old := p.plan.plan.Capture; !newlyFixed && reflect.DeepEqual(old, fresh.Capture) {
 		fresh.Capture = old
 	}
 	p.plan = cachedPlan{inputs, fresh}
