@@ -118,6 +118,9 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 	return report
 }
 
+// longestRestart allows for an upgrade that pulls an image. A node cannot vouch for a longer absence.
+const longestRestart = 5 * time.Minute
+
 func witness(answer Answer, history *message.History, silence error, period Period) Witness {
 	w := Witness{Name: answer.Node, Since: history.Since}
 	if node, err := answer.Status(); err == nil {
@@ -130,8 +133,12 @@ func witness(answer Answer, history *message.History, silence error, period Peri
 		w.Problem = "its history begins after the period does"
 	}
 	for _, absence := range history.Absences {
-		if period.hasEnd(absence.Until) {
-			w.Absences = append(w.Absences, absence)
+		if !period.hasEnd(absence.Until) {
+			continue
+		}
+		w.Absences = append(w.Absences, absence)
+		if length := absence.Until.Sub(absence.From); length > longestRestart && w.Problem == "" {
+			w.Problem = "no agent watched it for " + length.Round(time.Second).String()
 		}
 	}
 	return w

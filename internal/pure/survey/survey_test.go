@@ -83,6 +83,16 @@ func TestAnEarlierPodOfTheSameNameVouchesForNothing(t *testing.T) {
 	}
 }
 
+func TestANodeCannotVouchForALongAbsence(t *testing.T) {
+	for length, clean := range map[time.Duration]bool{time.Minute: true, time.Hour: false} {
+		answer := answerOf("a", cart(mesh.Ambient, message.Captured))
+		answer.Reply.History.Absences = []message.Absence{{From: noon, Until: noon.Add(length)}}
+		if report := NewReport(inMesh.Snapshot(t), []Answer{answer}, "", Period{}); report.Clean != clean {
+			t.Errorf("after an absence of %v, the report is %+v", length, report)
+		}
+	}
+}
+
 func TestGapsAreBoundedAndKeptToThePeriod(t *testing.T) {
 	at := func(minutes time.Duration) time.Time { return noon.Add(minutes * time.Minute) }
 	answer := answerOf("a", cart(mesh.Ambient, message.Captured))
