@@ -34,6 +34,8 @@ type Installer struct {
 	RuntimeVersion func(context.Context) (string, error)
 	// Count is told the result of each attempt that changes something or fails, in Istio's words.
 	Count func(result string)
+	// Displaced reports that another agent has the node. Two installers would overwrite each other without end.
+	Displaced func() bool
 
 	set    settings.Install
 	entry  netconf.Entry
@@ -61,9 +63,10 @@ type mounts struct {
 // New returns an installer of entry.
 func New(set settings.Install, entry netconf.Entry, log *slog.Logger) *Installer {
 	return &Installer{
-		Count: func(string) {},
-		set:   set,
-		entry: entry,
+		Count:     func(string) {},
+		Displaced: func() bool { return false },
+		set:       set,
+		entry:     entry,
 		mounts: mounts{
 			hostRoot:       settings.HostRoot,
 			binDir:         settings.HostBin,
@@ -91,6 +94,10 @@ func (i *Installer) Run(ctx context.Context) {
 	}
 	defer watcher.close()
 	for ctx.Err() == nil {
+		if i.Displaced() {
+			watcher.wait(ctx, retryInterval)
+			continue
+		}
 		watcher.add(i.watchedPaths())
 		result := i.sync(ctx)
 		if ctx.Err() != nil {

@@ -157,3 +157,17 @@ func TestAFailedWriteDoesNotWakeTheWatcher(t *testing.T) {
 		t.Fatal("our own temporary file counts as a change")
 	}
 }
+
+func TestADisplacedInstallerWritesNothing(t *testing.T) {
+	h := newHost(t, files{"10-pods.conflist": list})
+	ctx, stop := context.WithCancel(t.Context())
+	h.Displaced = func() bool {
+		stop()
+		return true
+	}
+	h.Run(ctx)
+	h.wantChain("bridge")
+	if exists(h.binaryPath()) {
+		t.Fatal("it has installed its binary")
+	}
+}

@@ -112,6 +112,7 @@ func (a *agent) startServing() error {
 	}
 	close(a.server.ready)
 	// The plugin joins the chain only now that it can be served.
+	a.installer.Displaced = a.dispatcher.displaced
 	a.duty.run(a.installer.Run)
 	if a.probes == nil && a.node.host != nil {
 		a.duty.run(a.removeProbeRule)
