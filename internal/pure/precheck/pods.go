@@ -8,6 +8,7 @@ import (
 
 	"istio-cni/internal/pure/annotation"
 	"istio-cni/internal/pure/cluster"
+	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/injection"
 	"istio-cni/pkg/mesh"
 )
@@ -64,9 +65,7 @@ func (c *checker) checkMembership(pod *cluster.Pod, plan mesh.Plan) {
 }
 
 func (c *checker) checkSandbox(pod *cluster.Pod) {
-	class := strings.ToLower(pod.Spec.RuntimeClassName)
-	inClass := func(name string) bool { return strings.Contains(class, name) }
-	if slices.ContainsFunc([]string{"gvisor", "runsc", "kata"}, inClass) {
+	if decide.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
 		c.differences.addPod(pod, "sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
 			", whose own network stack neither agent's rules reach. Ours would report it as not captured.",
 			"Use another runtime class, or take the pod out of the mesh.")
