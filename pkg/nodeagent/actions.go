@@ -159,7 +159,8 @@ func (a *actions) write(ctx context.Context, p *pod, plan plan, trigger decide.T
 	if repair == decide.Healed {
 		p.capture.pace.Healed(time.Now())
 	}
-	p.capture.verifiedAt, p.capture.unfinished, p.capture.wasOutside = time.Now(), nil, false
+	p.capture.verifiedAt, p.capture.unfinished = time.Now(), nil
+	p.capture.wasOutside, p.capture.unconfirmed = false, false
 	return drift, nil
 }
 
@@ -172,7 +173,7 @@ func knownBeforeWrite(p *pod, plan plan) decide.Written {
 	sameCapture := box.Sidecar != nil || reflect.DeepEqual(box.Capture(), plan.Capture)
 	return decide.Written{
 		Enrolled:   box.Enrolled(),
-		WasOutside: p.capture.wasOutside || box.FromRuntime(),
+		WasOutside: (p.capture.wasOutside || box.FromRuntime()) && !p.capture.unconfirmed,
 		SamePlan:   sameCapture && box.Writer == version.Version,
 		Verified:   !p.capture.verifiedAt.IsZero(),
 	}

@@ -132,5 +132,8 @@ func (g gateAgent) KnowsEnough(sandbox nrigate.Sandbox) bool {
 	if last.rulesInPlace {
 		return last.status.State == message.Captured || isAnnotated(obj)
 	}
+	if cache := g.reconciler.cache; !cache.Fresh() && cache.Busy() && last.runtimeID == "" {
+		return false
+	}
 	return last.status.Mode != mesh.Sidecar && g.reconciler.forNewSandbox(obj, namespace).Mode == mesh.None
 }

@@ -199,6 +199,10 @@ func (op *operator) caveats(p *pod) (caveats []string) {
 	if p.capture.pace.Contested(time.Now()) {
 		caveats = append(caveats, "something keeps undoing its rules")
 	}
+	if class := p.obj.Spec.RuntimeClassName; op.reconciler.runtimes.isUnread(class) {
+		caveats = append(caveats, fmt.Sprintf(
+			"its runtime class %s could not be read; under gVisor or Kata, no rule would reach it", class))
+	}
 	if box.Guessed {
 		caveats = append(caveats, "its sandbox was found by its address alone")
 	}

@@ -69,6 +69,8 @@ type captureState struct {
 	unfinished *decide.Written
 	// wasOutside says that the pod has been outside the mesh by right since they were last written.
 	wasOutside bool
+	// unconfirmed says that it started outside the mesh on the word of a cache that has not caught up since.
+	unconfirmed bool
 	// offeredAt is when ztunnel was first offered the sandbox, and served says that it has taken it once.
 	offeredAt time.Time
 	served    bool

@@ -128,6 +128,9 @@ func (r *reconciler) locate(ctx context.Context, p *pod, trigger decide.Trigger)
 // converge takes the steps that decide.Next asks for, until there is none left.
 func (r *reconciler) converge(ctx context.Context, p *pod, trigger decide.Trigger) outcome {
 	plan := r.of(p)
+	if p.capture.unconfirmed && plan.Mode == mesh.None {
+		r.confirmOutside(p)
+	}
 	facts := decide.Facts{
 		Trigger:  trigger,
 		Node:     decide.NodeFacts{Ambient: r.settings.Ambient, SeesProcesses: r.seesProcesses},
@@ -150,6 +153,15 @@ func (r *reconciler) converge(ctx context.Context, p *pod, trigger decide.Trigge
 		}
 		r.take(ctx, step.Do, p, plan, &facts)
 		facts.Done |= step.Do
+	}
+}
+
+// confirmOutside keeps looking until the cache has caught up. If the pod joins the mesh before that, it
+// has run uncaptured for a time that nobody knows, and that is a gap.
+func (r *reconciler) confirmOutside(p *pod) {
+	p.capture.unconfirmed = !r.cache.Fresh()
+	if p.capture.unconfirmed {
+		r.wakeIn(p.uid, time.Second)
 	}
 }
 

@@ -5,12 +5,18 @@ import (
 	"sync"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"istio-cni/internal/node/kube"
 	"istio-cni/internal/pure/decide"
 )
 
-// handlerRetry is the pause after a failed read. Istio's chart does not allow the read at all.
-const handlerRetry = 5 * time.Minute
+const (
+	// handlerRetry is the pause after a refused read. Istio's chart does not allow the read at all.
+	handlerRetry = 5 * time.Minute
+	// handlerPause is the pause after any other failure.
+	handlerPause = time.Second
+)
 
 // runtimeClasses tells the classes that have a network stack of their own. A class can have any name,
 // so its handler is read too, in the background.
@@ -53,6 +59,14 @@ func (c *runtimeClasses) isSandboxed(class string) bool {
 	return decide.IsSandboxedRuntime(handler)
 }
 
+// isUnread reports that only the class's name speaks for it.
+func (c *runtimeClasses) isUnread(class string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, known := c.handlers[class]
+	return class != "" && !known && !decide.IsSandboxedRuntime(class)
+}
+
 func (c *runtimeClasses) run(ctx context.Context) {
 	for {
 		select {
@@ -66,8 +80,11 @@ func (c *runtimeClasses) run(ctx context.Context) {
 
 func (c *runtimeClasses) read(ctx context.Context, class string) {
 	handler, err := c.api.RuntimeHandler(ctx, class)
-	if err != nil {
-		return
+	for err != nil {
+		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep(ctx, handlerPause) {
+			return
+		}
+		handler, err = c.api.RuntimeHandler(ctx, class)
 	}
 	c.mu.Lock()
 	c.handlers[class] = handler

@@ -185,7 +185,7 @@ func (s *server) lookUp(ctx context.Context, named message.Sandbox) (*kube.Pod, 
 	}
 
 	err := cache.Refresh(ctx, named.Namespace, named.Name)
-	if err != nil && (!known || errors.Is(err, kube.ErrNoPod)) {
+	if err != nil && (!known || errors.Is(err, kube.ErrNoPod) || cache.Busy()) {
 		return nil, err
 	}
 	if obj, _ = s.cached(named); obj == nil {

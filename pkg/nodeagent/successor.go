@@ -47,7 +47,7 @@ func (w *successorWatch) ask(ctx context.Context) (err error) {
 
 	// The pod is looked at last, so that its deletion has had the longest to arrive.
 	switch {
-	case w.cache.PodNamed(w.set.Namespace, w.set.PodName) != nil && w.cache.Connected():
+	case w.cache.PodNamed(w.set.Namespace, w.set.PodName) != nil && w.cache.HeardAllPods():
 		f.OwnPod = decide.Exists
 	case w.sawOwnPod:
 		f.OwnPod = decide.MayBeDeleted

@@ -82,6 +82,7 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 	if err := p.slot.Admit(ctx, entry, c.takeNS(), c.asked); err != nil {
 		return failure(err, refuse(types.ErrInternal, "%v", err))
 	}
+	p.capture.unconfirmed = plan.Mode == mesh.None && !r.cache.Connected()
 	o := r.converge(ctx, p, trigger)
 	reply := replyTo(p, o)
 	if reply.Error == "" {

@@ -118,6 +118,12 @@ func (k *Cache) Connected() bool { return k.pods.store.connected() && k.namespac
 // fresh must not be the reason why a pod starts outside the mesh.
 func (k *Cache) Fresh() bool { return k.pods.store.fresh() && k.namespaces.store.fresh() }
 
+// Busy is the Client's.
+func (k *Cache) Busy() bool { return k.client.Busy() }
+
+// HeardAllPods reports that no pod was deleted unheard, at least while our token was valid.
+func (k *Cache) HeardAllPods() bool { return k.pods.store.connected() || k.pods.outlivedToken.Load() }
+
 // Refresh reads a pod and its namespace from the API server into the cache.
 func (k *Cache) Refresh(ctx context.Context, namespace, name string) error {
 	var reading sync.WaitGroup

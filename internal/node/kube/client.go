@@ -6,7 +6,9 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -25,6 +27,8 @@ const requestTimeout = 3 * time.Second
 type Client struct {
 	rest *rest.RESTClient
 	node string
+	// throttled is when the server last answered 429.
+	throttled atomic.Pointer[time.Time]
 }
 
 // InCluster returns a client with the pod's service account.
@@ -45,8 +49,32 @@ func New(config *rest.Config, node string) (*Client, error) {
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	config.UserAgent = "istio-cni/" + version.Version
 	config.QPS, config.Burst = 100, 250
-	client, err := rest.RESTClientFor(config)
-	return &Client{client, node}, err
+	client := &Client{node: node}
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return throttleNoter{next, client} })
+	var err error
+	client.rest, err = rest.RESTClientFor(config)
+	return client, err
+}
+
+// A throttleNoter sees each 429. client-go waits and tries again, so its caller would see only a timeout.
+type throttleNoter struct {
+	next   http.RoundTripper
+	client *Client
+}
+
+func (n throttleNoter) RoundTrip(req *http.Request) (*http.Response, error) {
+	resp, err := n.next.RoundTrip(req)
+	if err == nil && resp.StatusCode == http.StatusTooManyRequests {
+		n.client.throttled.Store(new(time.Now()))
+	}
+	return resp, err
+}
+
+// Busy reports that the server has just asked us to come back later. It is not away, then: it takes
+// changes that we have not heard of.
+func (c *Client) Busy() bool {
+	last := c.throttled.Load()
+	return last != nil && time.Since(*last) < requestTimeout
 }
 
 func do(ctx context.Context, req *rest.Request) ([]byte, error) {

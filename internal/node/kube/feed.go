@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,6 +23,8 @@ const (
 	listTimeout = 2 * time.Minute
 	// watchTimeout is longer than any that the reflector asks the server for.
 	watchTimeout = 11 * time.Minute
+	// atOnce is how soon the reflector asks again, after a watch that the server has ended.
+	atOnce = time.Second
 )
 
 // A feed lists and watches one resource for client-go's reflector. It decodes one object at a time
@@ -34,6 +37,11 @@ type feed[T object] struct {
 	// decode returns the trimmed object, and what it could read of it if there is an error.
 	decode func([]byte) (T, error)
 	store  *store[T]
+
+	// ended is when the last watch ended.
+	ended atomic.Pointer[time.Time]
+	// outlivedToken says that the last watch was still open when our token died.
+	outlivedToken atomic.Bool
 }
 
 // run keeps the store current until ctx is done.
@@ -52,7 +60,11 @@ func (f *feed[T]) IsWatchListSemanticsUnSupported() bool { return true }
 
 func (f *feed[T]) open(ctx context.Context, options metav1.ListOptions) (io.ReadCloser, error) {
 	options.FieldSelector = f.fieldSelector
-	return f.client.Get().Resource(f.resource).VersionedParams(&options, metav1.ParameterCodec).Stream(ctx)
+	body, err := f.client.Get().Resource(f.resource).VersionedParams(&options, metav1.ParameterCodec).Stream(ctx)
+	if ended := f.ended.Load(); apierrors.IsUnauthorized(err) && ended != nil && time.Since(*ended) < atOnce {
+		f.outlivedToken.Store(true)
+	}
+	return body, err
 }
 
 // object never fails, so that one odd object spoils no other.
@@ -128,7 +140,9 @@ func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.
 		return nil, err
 	}
 	f.store.watchOpened()
+	f.outlivedToken.Store(false)
 	stop := func() {
+		f.ended.Store(new(time.Now()))
 		f.store.watchClosed()
 		cancel()
 		_ = body.Close()

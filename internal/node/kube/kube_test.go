@@ -161,6 +161,22 @@ func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {
 	}
 }
 
+func TestAWriteThatKeepsTimingOutCountsAsRefused(t *testing.T) {
+	t.Parallel()
+	outbox := NewOutbox(slog.New(slog.DiscardHandler), func() bool { return false })
+	outbox.Put("key", Write{Send: func(context.Context) error { return context.DeadlineExceeded }})
+	defer outbox.queue.ShutDown()
+	for try := range webhookTries + 1 {
+		if _, refusal := outbox.State("key"); refusal != nil {
+			t.Fatalf("after %d tries it is refused already", try)
+		}
+		outbox.send(t.Context(), "key")
+	}
+	if _, refusal := outbox.State("key"); refusal == nil {
+		t.Error("nobody is told")
+	}
+}
+
 func TestWhatTheDaemonSetMeansForTheNode(t *testing.T) {
 	server, client := connect(t)
 	const path = "/apis/apps/v1/namespaces/istio/daemonsets/cni"

@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -21,7 +22,7 @@ const (
 	yieldPause = 10 * time.Millisecond
 	// refusalPause is the pause after a refusal, which a quick retry would only meet again.
 	refusalPause = 10 * time.Second
-	// An admission webhook that is down gives internal errors. After so many they count as a refusal.
+	// An admission webhook that is down gives internal errors or timeouts. After so many they count as a refusal.
 	webhookTries = 5
 )
 
@@ -157,6 +158,10 @@ func (o *Outbox) send(ctx context.Context, key string) {
 	case isRefusal(err), apierrors.IsInternalError(err) && o.queue.NumRequeues(key) >= webhookTries:
 		o.refused(key, w, err)
 		o.queue.AddAfter(key, refusalPause)
+	case errors.Is(err, context.DeadlineExceeded) && o.queue.NumRequeues(key) >= webhookTries:
+		// It may also be an outage, whose end a long pause would miss.
+		o.refused(key, w, err)
+		o.queue.AddRateLimited(key)
 	default:
 		if o.queue.NumRequeues(key) == 0 {
 			o.log.Warn("cannot write to the API server; will try again", "write", key, "error", err)

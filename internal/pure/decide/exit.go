@@ -69,7 +69,9 @@ const (
 // Exit uninstalls only on evidence. In doubt the plugin stays, where it fails closed.
 func Exit(f ExitFacts) (departure Departure, why string) {
 	daemonSet := f.Now
-	forceDeleted := daemonSet.State == TokenRefused && f.OwnPod == MayBeDeleted
+	// An agent whose token never worked has had no chance to see its pod.
+	neverHeard := f.OwnPod == NeverSeen && f.Earlier.State == Unreachable
+	forceDeleted := daemonSet.State == TokenRefused && (f.OwnPod == MayBeDeleted || neverHeard)
 	if daemonSet.State == Unreachable || forceDeleted {
 		daemonSet = f.Earlier
 	}

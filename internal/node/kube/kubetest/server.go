@@ -29,6 +29,8 @@ type Server struct {
 	writes  []string
 	// writeStatus answers every write, if it is set.
 	writeStatus int
+	// readStatus answers every read, if it is set. A watch that is open goes on.
+	readStatus  int
 	watchesDown bool
 }
 
@@ -86,6 +88,13 @@ func (s *Server) AnswerWrites(status int) {
 	s.writeStatus = status
 }
 
+// AnswerReads gives every new read and watch this status, or with 0 serves them again.
+func (s *Server) AnswerReads(status int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.readStatus = status
+}
+
 // Wrote reports whether an accepted write had all these words in its method, path or body.
 func (s *Server) Wrote(words ...string) bool {
 	s.mu.Lock()
@@ -97,6 +106,13 @@ func (s *Server) Wrote(words ...string) bool {
 
 func (s *Server) serve(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
+	s.mu.Lock()
+	readStatus := s.readStatus
+	s.mu.Unlock()
+	if r.Method == http.MethodGet && readStatus != 0 {
+		w.WriteHeader(readStatus)
+		return
+	}
 	if r.FormValue("watch") == "true" {
 		s.watch(w, r)
 		return

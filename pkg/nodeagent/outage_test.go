@@ -1,0 +1,114 @@
+package nodeagent
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"istio-cni/internal/node/kube/kubetest"
+	"istio-cni/internal/node/nrigate"
+	"istio-cni/internal/pure/decide"
+	"istio-cni/internal/pure/message"
+)
+
+// loseServer ends the watches, and has every read answered with this status.
+func (r *rig) loseServer(status int) {
+	r.cluster.AnswerReads(status)
+	r.cluster.BreakWatches(true)
+	kubetest.Eventually(r.t, "the cache is cut off", func() bool { return !r.reconciler.cache.Connected() })
+}
+
+func (r *rig) regainServer() {
+	r.cluster.AnswerReads(0)
+	r.cluster.BreakWatches(false)
+	kubetest.Eventually(r.t, "the cache is fresh", r.reconciler.cache.Fresh)
+}
+
+func TestABusyServerIsNotAway(t *testing.T) {
+	r := newRig(t)
+	r.putPod("", nil)
+	r.loseServer(http.StatusTooManyRequests)
+	c := r.newCall(message.Add, "a")
+	if reply := r.server.answer(t.Context(), c); reply.Error == "" {
+		t.Error("a stale cache has let the pod start outside the mesh")
+	}
+	if (gateAgent{r.server}).KnowsEnough(nrigate.Sandbox{Sandbox: c.Sandbox}) {
+		t.Error("the gate would let it start")
+	}
+}
+
+func TestAPodThatAStaleCacheLeftOutHasAGap(t *testing.T) {
+	for name, gaps := range map[string]int{"labelled in the outage": 1, "labelled after it": 0} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.putPod("", nil)
+			r.loseServer(http.StatusServiceUnavailable)
+			if gaps > 0 {
+				r.setNamespace("ambient")
+			}
+			r.call(message.Add, "a")
+			r.regainServer()
+			r.look()
+			r.putPod("ambient", nil)
+			r.look()
+			r.expectState(message.Captured)
+			if got := r.ask(message.Report).History.Pods[0].Gaps; len(got) != gaps {
+				t.Errorf("the gaps are %+v", got)
+			}
+		})
+	}
+}
+
+func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
+	for name, c := range map[string]struct {
+		podDeleted bool
+		want       decide.Departure
+	}{"the account was deleted": {false, decide.Uninstall}, "the pod was force-deleted": {true, decide.Stay}} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.putPod("", nil)
+			set := *r.node.set
+			set.Namespace, set.PodName = "shop", "cart"
+			r.cluster.Put("/apis/apps/v1/namespaces/shop/daemonsets/istio-cni-node", object{})
+			successor := &successorWatch{api: r.api, cache: r.reconciler.cache, set: &set}
+			must(t, successor.ask(t.Context()))
+
+			cache := r.reconciler.cache
+			if c.podDeleted {
+				r.cluster.Put(podPath, nil)
+				kubetest.Eventually(t, "the pod has gone", func() bool { return cache.Pod(podUID) == nil })
+			}
+			r.loseServer(http.StatusUnauthorized)
+			kubetest.Eventually(t, "the refusal is known", cache.HeardAllPods)
+			kubetest.Eventually(t, "the departure is right", func() bool {
+				must(t, successor.ask(t.Context()))
+				got, _ := decide.Exit(successor.facts)
+				return got == c.want
+			})
+		})
+	}
+}
+
+func TestARuntimeClassThatCannotBeReadShowsUntilItIs(t *testing.T) {
+	r := newRig(t)
+	life := newGroup(t.Context())
+	t.Cleanup(life.stop)
+	life.run(r.reconciler.runtimes.run)
+	r.cluster.Put("/apis/node.k8s.io/v1/runtimeclasses/secure", object{"handler": "runsc"})
+	r.cluster.AnswerReads(http.StatusServiceUnavailable)
+	r.cluster.Put(podPath, object{
+		"metadata": object{
+			"namespace": "shop", "name": "cart", "uid": podUID, "labels": object{"istio.io/dataplane-mode": "ambient"},
+		},
+		"spec": object{"nodeName": "node", "runtimeClassName": "secure"},
+	})
+	kubetest.Eventually(t, "the pod is cached", func() bool { return r.reconciler.cache.Pod(podUID) != nil })
+	r.call(message.Add, "a")
+	if caveats := r.expectState(message.Captured).Caveats; !strings.Contains(strings.Join(caveats, ""), "secure") {
+		t.Errorf("the caveats are %q", caveats)
+	}
+	r.cluster.AnswerReads(0)
+	kubetest.Eventually(t, "the pod is uncaptured", func() bool {
+		return r.ask(message.Status).Node.Pods[0].State == message.Uncaptured
+	})
+}
