@@ -42,6 +42,15 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
   {{- $_ := set $env "AMBIENT_ENABLEMENT_SELECTOR" (toYaml $v.ambient.enablementSelectors) }}
 {{- end }}
 {{- range $name, $value := $v.env }}
+  {{- /* The templates compare a switch as text, so each of the agent's spellings becomes the usual one. */}}
+  {{- $text := toString $value | trim }}
+  {{- $isSwitch := or (kindIs "bool" (get $env $name)) (has $name (list "NATIVE_NFTABLES" "NRI_ENABLED")) }}
+  {{- if and $isSwitch (not (kindIs "invalid" $value)) $text }}
+    {{- if not (regexMatch "^(1|t|T|true|True|TRUE|0|f|F|false|False|FALSE)$" $text) }}
+      {{- fail (printf "env.%s: %q is neither true nor false" $name $text) }}
+    {{- end }}
+    {{- $value = regexMatch "^[1tT]" $text }}
+  {{- end }}
   {{- $_ := set $env $name $value }}
 {{- end }}
 {{- /* Nothing lists a standalone config among an ambient pod's networks, so only the gate captures it in time. */}}

@@ -4,7 +4,7 @@
 {{- include "istio-cni.refuseBadSettings" . }}
 {{- $ambient := eq $env.AMBIENT_ENABLED "true" }}
 {{- $nri := eq $env.NRI_ENABLED "true" }}
-{{- $proc := or $ambient (and (eq $env.REPAIR_ENABLED "true") (eq $env.REPAIR_REPAIR_PODS "true")) }}
+{{- $proc := or $ambient (and (ne $env.REPAIR_ENABLED "false") (ne $env.REPAIR_REPAIR_PODS "false")) }}
 {{- /* The gate opens a new sandbox by its path, which it can also reach through the node's /proc. */}}
 {{- $shared := or $ambient (and $nri (not $proc)) }}
 {{- $needs := dict "v" $v "env" $env "proc" $proc "ztunnel" $ambient "nri" $nri "shared" $shared }}
