@@ -4,6 +4,7 @@ package precheck
 
 import (
 	"fmt"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
@@ -63,7 +64,7 @@ func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
 		result.MeshPods = c.checkPods()
 		result.Image = daemonSet.Container().Image
 		c.checkRepository(result.Image, target.Image)
-		result.Command = command(daemonSet, target)
+		result.Command = command(daemonSet, snapshot.Pods, target)
 	}
 	result.Blockers = survey.Fold(c.blockers)
 	result.Differences = survey.Fold(c.differences)
@@ -81,17 +82,25 @@ func (c *checker) checkRepository(current, next string) {
 }
 
 // command uses the tool that made the DaemonSet, since any other's change would be undone.
-func command(daemonSet *cluster.DaemonSet, target Target) string {
+func command(daemonSet *cluster.DaemonSet, pods []*cluster.Pod, target Target) string {
 	// The line is for a shell, and anyone who can edit the DaemonSet can write this annotation.
 	release := daemonSet.Annotations["meta.helm.sh/release-name"]
 	releaseNamespace := daemonSet.Annotations["meta.helm.sh/release-namespace"]
 	isRelease := len(validation.IsDNS1123Subdomain(release))+len(validation.IsDNS1123Label(releaseNamespace)) == 0
-	_, byIstioctl := daemonSet.Labels["install.operator.istio.io/owning-resource"]
+	// The chart itself writes the owner "unknown", whoever renders it.
+	owner := daemonSet.Labels["install.operator.istio.io/owning-resource"]
+	byIstioctl := owner != "" && owner != "unknown" || daemonSet.Labels["operator.istio.io/managed"] != ""
+	sharesRelease := func(pod *cluster.Pod) bool {
+		return pod.Labels["app.kubernetes.io/instance"] == release && pod.Labels["k8s-app"] != netconf.DaemonSet
+	}
 	_, byFlux := daemonSet.Labels["helm.toolkit.fluxcd.io/name"]
 	_, byArgo := daemonSet.Annotations["argocd.argoproj.io/tracking-id"]
 	switch {
 	case byFlux || byArgo:
 		return "# In Git, where Flux or Argo CD reads it, set the chart's value cni.image=" + target.Image
+	case isRelease && slices.ContainsFunc(pods, sharesRelease):
+		return "# The release " + release + " has other pods too, which our chart would delete. " +
+			"Keep its chart, and set its CNI subchart's image=" + target.Image
 	case isRelease:
 		return fmt.Sprintf("helm upgrade %s %s -n %s --reset-then-reuse-values --set cni.image=%s",
 			release, target.Chart, releaseNamespace, target.Image)

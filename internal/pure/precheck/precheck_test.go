@@ -101,13 +101,20 @@ func TestAnImageBesideIstiosIsWarnedOf(t *testing.T) {
 
 func TestTheCommandUsesTheToolThatInstalled(t *testing.T) {
 	const release = "meta.helm.sh/release-namespace: mesh, meta.helm.sh/release-name: "
+	pods := []*cluster.Pod{
+		clustertest.Decode[cluster.Pod](t, "metadata: {labels: {app.kubernetes.io/instance: umbrella}}"),
+		clustertest.Decode[cluster.Pod](t, "metadata: {labels: {app.kubernetes.io/instance: cni, k8s-app: istio-cni-node}}"),
+	}
 	for metadata, want := range map[string]string{
-		"annotations: {" + release + "cni}":                      "helm upgrade cni ./chart -n mesh --reset-then",
-		"annotations: {" + release + "'cni; reboot'}":            "kubectl set image -n mesh daemonset/istio-cni-node",
-		"labels: {install.operator.istio.io/owning-resource: x}": "istioctl install",
-		"labels: {helm.toolkit.fluxcd.io/name: x}":               "# In Git",
+		"annotations: {" + release + "umbrella}":                       "# The release umbrella has other pods",
+		"labels: {install.operator.istio.io/owning-resource: unknown}": "kubectl set image",
+		"annotations: {" + release + "cni}":                            "helm upgrade cni ./chart -n mesh --reset-then",
+		"annotations: {" + release + "'cni; reboot'}":                  "kubectl set image -n mesh daemonset/istio-cni-node",
+		"labels: {install.operator.istio.io/owning-resource: x}":       "istioctl install",
+		"labels: {helm.toolkit.fluxcd.io/name: x}":                     "# In Git",
 	} {
-		got := command(clustertest.Decode[cluster.DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}"), target)
+		daemonSet := clustertest.Decode[cluster.DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}")
+		got := command(daemonSet, pods, target)
 		if !strings.HasPrefix(got, want) || !strings.HasSuffix(got, "=new:2") {
 			t.Errorf("%s gives %s", metadata, got)
 		}
