@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"istio-cni/internal/pure/manifest"
+	"istio-cni/internal/pure/untrusted"
 )
 
 const stdin = "-"
@@ -37,6 +38,9 @@ func readFiles(cmd *cobra.Command, names []string) ([]file, error) {
 			text, err := readFile(cmd.InOrStdin(), path)
 			if err != nil {
 				return nil, err
+			}
+			for _, doubt := range manifest.Doubts(text) {
+				cmd.PrintErrln(untrusted.Line("warning: " + title(path) + ": " + doubt))
 			}
 			files = append(files, file{name: title(path), text: text})
 		}

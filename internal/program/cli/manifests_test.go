@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -201,4 +202,18 @@ func TestAnnotateMakesWhatIsMissing(t *testing.T) {
 	if out, err := run(shared, "annotate"); err == nil || !strings.Contains(err.Error(), "anchor") {
 		t.Errorf("shared metadata gives %v\n%s", err, out)
 	}
+}
+
+func TestExplainIsNotSureOfWhatCannotWork(t *testing.T) {
+	const pod = "kind: Pod\nmetadata: {name: p, annotations: {%s}}\nspec: {containers: [], %s}\n"
+	for _, c := range []struct{ label, annotations, spec, want string }{
+		{"istio.io/dataplane-mode=ambient", "", "runtimeClassName: gvisor", "no rule reaches"},
+		{"istio-injection=enabled", "traffic.sidecar.istio.io/excludeOutboundPorts: 80-90", "", "injector refuses"},
+		{"istio-injection=enabled", "proxy.istio.io/config: x", "", "proxy.istio.io/config changes nothing"},
+	} {
+		out, _ := run(fmt.Sprintf(pod, c.annotations, c.spec), "explain", "--inbound=80", "--namespace-labels="+c.label)
+		expectWords(t, out, c.want, "Would land on")
+	}
+	_, err := run("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", "explain")
+	expectWords(t, fmt.Sprint(err), "Line 3", "render it first")
 }

@@ -109,6 +109,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	reached := make([]journey.Reached, len(servers))
 	for i, server := range known[1:] {
 		reached[i] = journey.Reached{Backend: route.Backends[i], Pod: server.Pod, Node: server.Node}
+		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
 	j := journey.Follow(known[0].Pod, conn, route, reached)
 	j.Client = j.Client.On(known[0].Node)

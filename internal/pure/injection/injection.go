@@ -75,6 +75,24 @@ func Pending(pod *mesh.Pod, namespaceLabels map[string]string) string {
 	return ""
 }
 
+// Refusal returns why the injector would refuse annotations that we accept, or nil.
+func Refusal(pod *mesh.Pod) error {
+	for _, key := range []string{
+		annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts, annotation.ExcludeOutboundPorts,
+	} {
+		if strings.Contains(pod.Annotations[key], "-") {
+			return fmt.Errorf("%s has a port range, which Istio's injector refuses; list each port", key)
+		}
+	}
+	return nil
+}
+
+// Unforeseen names the pod's annotations that can change the proxy in ways that Apply does not follow.
+func Unforeseen(pod *mesh.Pod) []string {
+	isUnset := func(key string) bool { return pod.Annotations[key] == "" }
+	return slices.DeleteFunc([]string{"proxy.istio.io/config", templatesAnnotation}, isUnset)
+}
+
 // Apply returns the pod as the injector would leave it, in the parts that decide its capture.
 func Apply(pod mesh.Pod) *mesh.Pod {
 	annotations := map[string]string{annotation.SidecarStatus: "{}"}

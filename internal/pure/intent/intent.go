@@ -122,10 +122,23 @@ func meshLabel(pod *cluster.Pod) string {
 }
 
 func (c *checker) checkAmbientIsOn(s subject) {
-	if s.Labels[dataplaneMode] == "ambient" && !c.Install.Settings.Mesh.Ambient {
+	settings := c.Install.Settings.Mesh
+	switch {
+	case s.Labels[dataplaneMode] != "ambient":
+	case !settings.Ambient:
 		c.add(s, "ambient-off", "has the label "+ambientLabel+", but the agent's ambient mode is off.",
 			"Install the chart with profile=ambient, or remove the label.")
+	case settings.Selectors != nil && !slices.ContainsFunc(settings.Selectors, readsDataplaneMode):
+		c.add(s, "ambient-off", "has the label "+ambientLabel+", which none of the agent's selectors reads.",
+			"Use the labels of the chart's ambient.enablementSelectors, or remove this one.")
 	}
+}
+
+func readsDataplaneMode(selector mesh.Selector) bool {
+	isAboutIt := func(r mesh.Requirement) bool { return r.Key == dataplaneMode }
+	return slices.ContainsFunc([]mesh.LabelSelector{selector.Pod, selector.Namespace}, func(s mesh.LabelSelector) bool {
+		return s.MatchLabels[dataplaneMode] != "" || slices.ContainsFunc(s.MatchExpressions, isAboutIt)
+	})
 }
 
 func (c *checker) checkHostNetwork(pod *cluster.Pod, s subject) {

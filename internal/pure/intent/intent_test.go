@@ -58,6 +58,9 @@ func TestEachMistakeIsFoundOnce(t *testing.T) {
 		"excluded-namespace: The namespace": {Variables: "EXCLUDE_NAMESPACES: shop", NamespaceLabels: ambient},
 		"excluded-namespace: shop/cart":     {Variables: "EXCLUDE_NAMESPACES: shop", Pod: pod{Labels: ambient}},
 		"ambient-off: ":                     {Variables: `AMBIENT_ENABLED: "false"`, NamespaceLabels: ambient},
+		"none of the agent's selectors": {
+			Variables: `AMBIENT_ENABLEMENT_SELECTOR: "[{podSelector: {matchLabels: {mesh: in}}}]"`, NamespaceLabels: ambient,
+		},
 	} {
 		if got := problems(t, c); len(got) != 1 || !strings.Contains(got[0], want) {
 			t.Errorf("want %q, got %q", want, got)

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/injection"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/rules"
@@ -31,8 +32,15 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		Namespace: d.Pod.Namespace, Name: d.Pod.Name, Mode: plan.Mode, Reason: plan.Reason, Warnings: plan.Warnings,
 		Exemptions: plan.Capture.Exemptions(d.Addresses),
 	}
-	if err != nil {
+	if err == nil && injectedFor != "" {
+		err = injection.Refusal(&d.Pod)
+	}
+	switch class := d.Pod.Spec.RuntimeClassName; {
+	case err != nil:
 		pod.Problem = "the pod would not start: " + strings.ReplaceAll(err.Error(), "\n", "; ")
+	case plan.Mode != mesh.None && decide.IsSandboxedRuntime(class):
+		pod.State = message.Uncaptured
+		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
 	}
 	end := Explain(pod, conn)
 	end.Template = d.Template
@@ -42,6 +50,9 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		}
 		end.Assumptions = append(end.Assumptions,
 			"that Istio's injector runs, with its default settings; to be sure, explain the output of istioctl kube-inject")
+		for _, key := range injection.Unforeseen(&d.Pod) {
+			end.Assumptions = append(end.Assumptions, "that the annotation "+key+" changes nothing about its capture")
+		}
 	}
 	if d.NamespaceLabels == nil && d.dependsOnNamespace(plan.Mode) {
 		end.Assumptions = append(end.Assumptions, "that the namespace "+d.Pod.Namespace+

@@ -50,6 +50,8 @@ type Reached struct {
 	Pod message.Explanation
 	// Node may be nil.
 	Node *message.NodeStatus
+	// FromItsNode says that the client is on the network of this pod's node.
+	FromItsNode bool
 }
 
 // Follow traces a connection out of the client, and into each backend of its route.
@@ -66,13 +68,17 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 		j.Notes = append(j.Notes, "the client's proxy may answer the query itself")
 	}
 
+	if !viaProxy && len(backends) > 0 && slices.Contains(client.Addresses, route.To.Addr()) {
+		// It never arrives from outside, so no inbound rule sees it.
+		j.Notes, backends = append(j.Notes, "the connection stays within the client"), nil
+	}
+
 	byName := func(a, b Reached) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	}
 	kinds := map[string]int{}
 	for _, backend := range slices.SortedFunc(slices.Values(backends), byName) {
-		arriving := rules.Connection{Inbound: true, UDP: conn.UDP, To: backend.To}
-		server := Server{End: trace(backend.Pod, arriving).On(backend.Node), Port: backend.To.Port()}
+		server := Server{End: trace(backend.Pod, backend.arrival(conn)).On(backend.Node), Port: backend.To.Port()}
 		// istiod has peers tunnel to a pod once its agent has marked it as served.
 		failing := server.State == message.Uncaptured || server.State == message.Unserved
 		marked := !failing || backend.Pod.Annotations[annotation.Redirection] == "enabled"
@@ -88,6 +94,19 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 	}
 	j.NotSeen = j.notSeen(route)
 	return j
+}
+
+// arrival returns the client's connection as the backend sees it.
+func (r Reached) arrival(conn rules.Connection) rules.Connection {
+	arriving := rules.Connection{Inbound: true, UDP: conn.UDP, From: conn.From, To: r.To}
+	if ambient := r.Pod.Capture.Ambient; ambient != nil && r.FromItsNode && !conn.UDP {
+		// The node's probe rule takes every local socket for the kubelet's.
+		arriving.From = ambient.Probe.IPv4
+		if r.To.Addr().Is6() {
+			arriving.From = ambient.Probe.IPv6
+		}
+	}
+	return arriving
 }
 
 // kind is the same for pods that treat the connection alike, for the same reason.

@@ -10,6 +10,7 @@ import (
 	"istio-cni/internal/pure/cluster/clustertest"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/mesh"
 )
 
 func TestParseTarget(t *testing.T) {
@@ -111,6 +112,23 @@ func TestFollowTracesBothEnds(t *testing.T) {
 		}
 		if got != want || j.Healthy {
 			t.Errorf("%+v gives %s, and healthy is %v", client, got, j.Healthy)
+		}
+	}
+}
+
+func TestConnectionsThatNeverReachTheServersProxy(t *testing.T) {
+	server := explained(t, clustertest.Pod{Labels: "istio.io/dataplane-mode: ambient"}, message.Captured)
+	route := Route{To: netip.MustParseAddrPort("10.0.0.1:8080")}
+	backend := Reached{Backend: Backend{"shop", "cart", route.To}, Pod: server}
+	if j := Follow(server, rules.Connection{}, route, []Reached{backend}); len(j.Servers) > 0 {
+		t.Errorf("a pod's call to itself arrives as %+v", j.Servers[0].Connection)
+	}
+
+	onHost := message.Explanation{PodStatus: message.PodStatus{Mode: mesh.None}}
+	for fromItsNode, want := range map[bool]uint16{true: 0, false: InboundPort} {
+		backend.FromItsNode = fromItsNode
+		if got := Follow(onHost, rules.Connection{}, route, []Reached{backend}).Servers[0].Connection; got.Port != want {
+			t.Errorf("from its own node: %t; it lands as %+v", fromItsNode, got)
 		}
 	}
 }

@@ -89,6 +89,8 @@ func withLikelyCause(err error, text string) error {
 			cause = "is indented with a tab; use spaces"
 		case strings.HasPrefix(content, "\u00a0") || strings.Contains(content, ":\u00a0"):
 			cause = "has a no-break space; use a plain one"
+		case strings.HasPrefix(content, "{{") || strings.Contains(content, ": {{"):
+			cause = "has a template's {{; render it first, as with helm template"
 		case strings.HasPrefix(content, "//"):
 			cause = "is a // comment; remove it"
 		default:

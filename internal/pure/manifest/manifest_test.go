@@ -105,3 +105,18 @@ func TestPastedTextIsRefusedWithItsCause(t *testing.T) {
 		}
 	}
 }
+
+func TestWhatIsPassedOverIsNamed(t *testing.T) {
+	for text, want := range map[string]string{
+		"kind: Deployment\nspec: {template: {containers: [{name: a}]}}":             "its template",
+		"kind: Search\nspec: {nodeSets: [{podTemplate: {metadata: {labels: {}}}}]}": "spec.nodeSets[0].podTemplate",
+		"kind: Deployment\nspec: {template: {spec: {containers: [{name: a}]}}}":     "",
+		"kind: Search\nspec: {podTemplate: {spec: {containers: []}}}":               "",
+		"kind: Certificate\nspec: {secretTemplate: {metadata: {}}}":                 "",
+	} {
+		got := strings.Join(Doubts([]byte(text)), "\n")
+		if !strings.Contains(got, want) || want == "" && got != "" {
+			t.Errorf("%s\ngives %q, want %q", text, got, want)
+		}
+	}
+}
