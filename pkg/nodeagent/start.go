@@ -121,7 +121,7 @@ func (a *agent) startServing() error {
 }
 
 func (a *agent) listenForPlugin() error {
-	socket, err := unixsock.Listen("unix", agentapi.SocketPath(a.node.set.RunDir))
+	socket, err := unixsock.Listen(a.log, "unix", agentapi.SocketPath(a.node.set.RunDir))
 	if err != nil {
 		return fmt.Errorf("listening for the plugin: %w", err)
 	}
@@ -132,7 +132,7 @@ func (a *agent) listenForPlugin() error {
 }
 
 func (a *agent) listenForZtunnel() error {
-	socket, err := unixsock.Listen("unixpacket", a.node.set.ZtunnelSocket)
+	socket, err := unixsock.Listen(a.log, "unixpacket", a.node.set.ZtunnelSocket)
 	if err != nil {
 		return fmt.Errorf("listening for ztunnel: %w", err)
 	}

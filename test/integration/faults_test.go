@@ -207,7 +207,8 @@ func TestTheFirstAgentServesAgainAfterASecond(t *testing.T) {
 func TestAnAgentOutOfDescriptorsHoldsUpNoPlainPod(t *testing.T) {
 	n := newNode(t)
 	agent := n.StartAgent()
-	for spare := range 4 {
+	// At -8, even a descriptor that the agent closes is not its to use again.
+	for _, spare := range []int{-8, 0, 1, 2, 3} {
 		plain, sidecar := plainPod(n), sidecarPod(n, nil)
 		cached(t, plain, sidecar)
 		open, err := os.ReadDir(agent.Proc("fd"))
@@ -218,7 +219,9 @@ func TestAnAgentOutOfDescriptorsHoldsUpNoPlainPod(t *testing.T) {
 		sidecar.Must(Call{Timeout: 6 * time.Second})
 		restore()
 		Must(t, errors.Join(plain.Is(Free), sidecar.Is(Sidecar)))
+		Eventually(t, soon, func() error { return contains(n.Operator("status").Stdout, "Back end") })
 	}
+	Must(t, contains(n.Log(), "out of descriptors"))
 }
 
 func TestTemporaryRecordsAreSwept(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -16,7 +17,7 @@ import (
 const (
 	// checkInterval is how often an idle listener looks whether its file is still its own.
 	checkInterval = 2 * time.Second
-	// shedWait bounds one accept while the process is out of descriptors.
+	// shedWait is the pause between attempts to listen while the process is out of descriptors.
 	shedWait = 100 * time.Millisecond
 )
 
@@ -26,8 +27,7 @@ type Handler func(ctx context.Context, conn *net.UnixConn, accepted time.Time)
 // Listener is a socket that only its owner may connect to.
 type Listener struct {
 	addr *net.UnixAddr
-	// spare is a descriptor to give up when there is no other for accepting. It belongs to Serve.
-	spare *os.File
+	log  *slog.Logger
 
 	mu       sync.Mutex
 	listener *net.UnixListener
@@ -35,8 +35,8 @@ type Listener struct {
 }
 
 // Listen replaces whatever socket is at path. The directory stays, since other pods mount it.
-func Listen(network, path string) (*Listener, error) {
-	l := &Listener{addr: &net.UnixAddr{Net: network, Name: path}}
+func Listen(log *slog.Logger, network, path string) (*Listener, error) {
+	l := &Listener{addr: &net.UnixAddr{Net: network, Name: path}, log: log}
 	return l, l.bind()
 }
 
@@ -97,19 +97,23 @@ func (l *Listener) Serve(ctx context.Context, handle Handler) {
 	defer handlers.Wait()
 	defer func() { _ = l.current().Close() }()
 	defer context.AfterFunc(ctx, func() { _ = l.current().Close() })()
-	l.spare, _ = os.Open(os.DevNull)
-	defer func() { _ = l.spare.Close() }()
 
+	warned := false // once for each shortage
 	for ctx.Err() == nil {
-		conn, err := l.accept(checkInterval)
+		conn, err := l.accept()
 		if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
-			conn = l.acceptWithSpare()
+			if !warned {
+				l.log.Warn("out of descriptors, so callers are turned away", "socket", l.addr.Name)
+				warned = true
+			}
+			l.shed(ctx)
 		} else if err != nil && ctx.Err() == nil && !l.ownsFile() && !IsLive(l.addr.Name) {
 			_ = l.bind() // and after a failure, again at the next check
 		}
 		if conn == nil {
 			continue
 		}
+		warned = false
 		accepted := time.Now()
 		handlers.Go(func() {
 			defer func() { _ = conn.Close() }()
@@ -119,25 +123,20 @@ func (l *Listener) Serve(ctx context.Context, handle Handler) {
 	}
 }
 
-func (l *Listener) accept(limit time.Duration) (*net.UnixConn, error) {
+func (l *Listener) accept() (*net.UnixConn, error) {
 	listener := l.current()
-	_ = listener.SetDeadline(time.Now().Add(limit))
+	_ = listener.SetDeadline(time.Now().Add(checkInterval))
 	return listener.AcceptUnix()
 }
 
-// acceptWithSpare hangs up on a caller that there is no descriptor for. It then learns at once that
-// it must manage alone, where in the backlog it would wait for its whole timeout.
-func (l *Listener) acceptWithSpare() *net.UnixConn {
-	_ = l.spare.Close()
-	conn, err := l.accept(shedWait)
-	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
+// shed stops listening until there may be a descriptor to accept with. Callers then learn at once that
+// they must manage alone, where in the backlog they would wait for their whole timeout.
+func (l *Listener) shed(ctx context.Context) {
+	_ = l.current().Close()
+	for ctx.Err() == nil {
 		time.Sleep(shedWait)
+		if !IsLive(l.addr.Name) && l.bind() == nil {
+			return
+		}
 	}
-	l.spare, err = os.Open(os.DevNull)
-	if conn == nil || err == nil {
-		return conn
-	}
-	_ = conn.Close()
-	l.spare, _ = os.Open(os.DevNull)
-	return nil
 }
