@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 
-	"istio-cni/internal/kernel/hostprobe"
 	"istio-cni/internal/kernel/netns"
 	"istio-cni/internal/node/sandbox"
 	"istio-cni/internal/pure/rules"
@@ -79,18 +78,6 @@ func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
 		Watcher:  n.watcher,
 		OnChange: onChange,
 	}}
-}
-
-func (n *node) hostRule() *hostprobe.Host {
-	return &hostprobe.Host{
-		NS:        n.host,
-		Backend:   n.backend,
-		Probe:     n.set.Mesh.Probe,
-		IPv6:      n.set.Mesh.IPv6,
-		LockFile:  settings.HostXtablesLock,
-		BranchENI: n.set.BranchENI,
-		Watcher:   n.watcher,
-	}
 }
 
 // protection is for the node's status.

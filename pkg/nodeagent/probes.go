@@ -9,6 +9,7 @@ import (
 	"istio-cni/internal/kernel/hostprobe"
 	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/rules"
+	"istio-cni/internal/pure/settings"
 )
 
 // inherited stands for the pods whose addresses were in the rule before the agent could list them.
@@ -26,6 +27,18 @@ type probeRule struct {
 	// written says that the rule has been in place, so that any difference is somebody else's doing.
 	written bool
 	err     error
+}
+
+func (n *node) hostRule() *hostprobe.Host {
+	return &hostprobe.Host{
+		NS:        n.host,
+		Backend:   n.backend,
+		Probe:     n.set.Mesh.Probe,
+		IPv6:      n.set.Mesh.IPv6,
+		LockFile:  settings.HostXtablesLock,
+		BranchENI: n.set.BranchENI,
+		Watcher:   n.watcher,
+	}
 }
 
 func newProbeRule(host *hostprobe.Host, log *slog.Logger, m *metrics) *probeRule {

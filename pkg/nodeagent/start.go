@@ -16,7 +16,6 @@ const (
 	listWait = 500 * time.Millisecond
 	// lastTurnTimeout is how long a pod's turn may outlast the signal, so as to leave nothing half done.
 	lastTurnTimeout = 500 * time.Millisecond
-	notReadyTaint   = "cni.istio.io/not-ready"
 )
 
 // start returns when the agent serves the node, or when it is told to stop.
@@ -192,26 +191,6 @@ func (a *agent) removeProbeRule(ctx context.Context) {
 	defer rule.Close()
 	if err := rule.Remove(ctx); err != nil && ctx.Err() == nil {
 		a.log.Warn("cannot remove the node's probe rule", "error", err)
-	}
-}
-
-// untaint lets pods onto the node once the plugin would hold them. It does not wait for ztunnel, which
-// may need istiod, which may need the taint gone. It keeps looking, since the taint may come back.
-func (a *agent) untaint(ctx context.Context) {
-	for pause := time.Duration(0); sleep(ctx, pause); {
-		if a.health.unready() != nil {
-			pause = 200 * time.Millisecond
-			continue
-		}
-		removed, err := a.api.Untaint(ctx, notReadyTaint)
-		pause = 30 * time.Second
-		if err != nil {
-			a.log.Warn("cannot remove the node's taint", "taint", notReadyTaint, "error", err)
-			pause = 2 * time.Second
-		}
-		if removed {
-			a.log.Info("removed the node's taint", "taint", notReadyTaint)
-		}
 	}
 }
 
