@@ -53,7 +53,7 @@ func newHost(t *testing.T, configs files, options ...func(*settings.Install)) ho
 	return h
 }
 
-func dropIn(s *settings.Install) { s.DropIn = true }
+func dropIn(s *settings.Install) { s.DropIn = settings.On }
 
 func owned(name string) func(*settings.Install) {
 	return func(s *settings.Install) { s.Owned, s.OwnedName = true, name }

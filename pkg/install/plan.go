@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+
+	"istio-cni/internal/pure/settings"
 )
 
 // A plan leaves our entry in one file and in no other.
@@ -49,13 +51,13 @@ func (i *Installer) plan(ctx context.Context, d *directory) plan {
 }
 
 func (i *Installer) joinsThroughMultus(primary *network) bool {
-	return !i.set.Owned && !i.set.DropIn && !i.isPinned() && i.embedsEntry(primary)
+	return !i.set.Owned && i.set.DropIn != settings.On && !i.isPinned() && i.embedsEntry(primary)
 }
 
 // join returns the edit that chains our entry to the primary, in the way that the settings ask for.
 func (i *Installer) join(ctx context.Context, d *directory, primary *network) (edit, error) {
 	switch {
-	case i.set.DropIn:
+	case i.set.DropIn == settings.On:
 		join, err := i.joinByDropIn(primary)
 		if err != nil {
 			return edit{}, err

@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"istio-cni/internal/pure/settings"
 )
 
 // findPrimary returns the config that the runtime would use if our copies were not there.
@@ -24,7 +26,7 @@ func (i *Installer) findPrimary(d *directory) (*network, error) {
 		return first, nil
 	}
 	// A copy or a drop-in file of the first network must outlast the break.
-	keepsFiles := i.set.Owned || i.set.DropIn || d.copyOf(first) != nil
+	keepsFiles := i.set.Owned || i.set.DropIn == settings.On || d.copyOf(first) != nil
 	mayBeHalfWritten := time.Since(first.modified) <= calm
 	if keepsFiles || mayBeHalfWritten {
 		return nil, first.err

@@ -99,7 +99,7 @@ func (m *metrics) watch(a *agent) {
 			return a.probes.problem() == nil
 		})
 	}
-	if set.NRI {
+	if set.NRI == settings.On {
 		flag("istio_cni_nri_connected", "1 if the NRI gate is connected.", a.gate.Connected)
 	}
 }

@@ -43,7 +43,7 @@ func openNode(ctx context.Context, set *settings.Settings) (n *node, err error) 
 	}
 	n.canEnter = n.own.Do(func() error { return nil }) == nil
 	n.backend, n.backendWhy = set.Backend.Choose(ctx, n.hostOrOwn())
-	if set.ProtectRules {
+	if set.ProtectRules == settings.On {
 		n.unprotectable = redirect.TryProtection(ctx, n.backend)
 	}
 	return n, nil
@@ -74,7 +74,7 @@ func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
 	return sandbox.Linux{Pod: &redirect.Pod{
 		NS:       ns,
 		Backend:  n.backend,
-		Protect:  n.set.ProtectRules && n.unprotectable == nil,
+		Protect:  n.set.ProtectRules == settings.On && n.unprotectable == nil,
 		Watcher:  n.watcher,
 		OnChange: onChange,
 	}}
@@ -83,7 +83,7 @@ func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
 // protection is for the node's status.
 func (n *node) protection() string {
 	switch {
-	case !n.set.ProtectRules:
+	case n.set.ProtectRules != settings.On:
 		return ""
 	case n.unprotectable != nil:
 		return "off: " + oneLine(n.unprotectable)

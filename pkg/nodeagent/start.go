@@ -8,6 +8,7 @@ import (
 
 	"istio-cni/internal/kernel/unixsock"
 	"istio-cni/internal/pure/decide"
+	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
 )
 
@@ -51,10 +52,10 @@ func (a *agent) start(successor *successorWatch) error {
 		a.startLooking()
 	}
 	a.dispatcher.wakeAll()
-	if a.node.set.NRI {
+	if a.node.set.NRI == settings.On {
 		a.duty.run(a.gate.Run)
 	}
-	if a.node.set.Untaint {
+	if a.node.set.Untaint != settings.Off {
 		a.duty.run(a.untaint)
 	}
 	return nil

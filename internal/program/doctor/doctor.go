@@ -97,7 +97,7 @@ func (f *findings) judgePeers(facts Facts) {
 		f.add("ztunnel", "No ztunnel is connected, so no ambient pod can start here.",
 			"Check that a ztunnel pod runs on this node and mounts the directory of "+set.ZtunnelSocket+".")
 	}
-	if set.NRI && !facts.GateConnected {
+	if set.NRI == settings.On && !facts.GateConnected {
 		f.add("nri", "The NRI gate is not connected to "+set.NRISocket+", so it holds nothing back.",
 			"Turn NRI on in the runtime (it is on from containerd 2.0 and CRI-O 1.30), or turn the gate off.")
 	}
@@ -108,7 +108,7 @@ func (f *findings) judgePeers(facts Facts) {
 }
 
 func (f *findings) judgeCilium(config map[string]string, set *settings.Settings) {
-	if config["cni-exclusive"] == "true" && set.Install.Chained && !set.Install.DropIn {
+	if config["cni-exclusive"] == "true" && set.Install.Chained && set.Install.DropIn != settings.On {
 		f.add("cilium-exclusive", "Cilium runs in exclusive mode, in which it removes our entry from its config.",
 			"Set cni.exclusive=false in Cilium's chart.")
 	}

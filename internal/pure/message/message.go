@@ -148,9 +148,29 @@ type NodeStatus struct {
 	Ztunnels   int           `json:"ztunnels"`
 	Pods       []PodStatus   `json:"pods"`
 	// Protection says whether pods' rules are locked, or why not. It is empty unless that was asked for.
-	Protection string `json:"protection,omitempty"`
+	Protection string  `json:"protection,omitempty"`
+	Guards     []Guard `json:"guards,omitempty"`
 	// Caveats name what weakens the whole answer, such as a lost connection to the API server.
 	Caveats []string `json:"caveats,omitempty"`
+}
+
+// A GuardName names one of the means by which a mesh pod is kept from running uncaptured.
+type GuardName string
+
+// The guards.
+const (
+	GuardTaint   GuardName = "taint"
+	GuardDropIn  GuardName = "drop-in"
+	GuardNRI     GuardName = "nri"
+	GuardProtect GuardName = "protect"
+)
+
+// A Guard says whether a node has one guard. One that the node cannot carry is a fact, and no fault.
+type Guard struct {
+	Name GuardName `json:"name"`
+	On   bool      `json:"on"`
+	// Detail says what it would take to get a guard that is off.
+	Detail string `json:"detail,omitempty"`
 }
 
 // Finding is something wrong, and how to put it right.

@@ -44,8 +44,10 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 	f.StringVar(&s.Node, "node-name", "", "name of this node; required")
 	f.StringVar(&s.Namespace, "pod-namespace", "istio-system", "namespace of the agent's DaemonSet")
 	f.StringVar(&s.PodName, "pod-name", "", "name of the agent's own pod; unset, HOSTNAME")
-	f.BoolVar(&s.ProtectRules, "protect-rules", false,
-		"own each pod's rules, so that nothing in the pod can change them; needs nftables and Linux 6.9")
+	choice(f, &s.ProtectRules, "protect-rules",
+		"own each pod's rules, so that nothing in the pod can change them; unset, on nftables from Linux 6.9")
+	parsed(f, &s.ProbeUIDs, "host-probe-uids", "", uids,
+		"uids on the node, besides root's and the kubelet's, whose connections to ambient pods pass ztunnel")
 	optionalBool(f, &s.Backend.Native, "native-nftables",
 		"true for nftables, false for iptables; unset, nftables where the kernel has it")
 	f.StringVar(&s.Backend.Flavour, "force-iptables-binary", "",
@@ -58,10 +60,12 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 		"uninstall on every exit, even during an upgrade")
 	f.BoolVar(&s.ReleaseOnUninstall, "release-pods-on-uninstall", false,
 		"take ambient pods out of the mesh when uninstalling")
-	f.BoolVar(&s.NRI, "nri-enabled", false, "hold back the containers of mesh pods until they are captured")
+	choice(f, &s.NRI, "nri-enabled",
+		"hold back the containers of mesh pods until they are captured; unset, where the runtime has the NRI socket")
 	f.StringVar(&s.NRISocket, "nri-socket", "/var/run/nri/nri.sock", "the runtime's NRI socket")
-	f.BoolVar(&s.Untaint, "untaint-node", false,
-		"remove the taint cni.istio.io/not-ready from this node once it can capture pods")
+	choice(f, &s.Untaint, "untaint-node",
+		"remove the start-up taints from this node once it can capture pods; unset, if the agent may patch the node")
+	parsed(f, &s.UntaintKey, "untaint-key", "", taintKey, "key of a start-up taint to remove, besides ours and Istio's")
 	f.StringVar(&s.MetricsHost, "monitoring-host", "", "address to serve /metrics on; unset, all")
 	f.Uint16Var(&s.MetricsPort, "monitoring-port", 15014, "port of /metrics; 0 turns it off")
 	f.Uint16Var(&s.HealthPort, "health-port", 8000, "port of /healthz and /readyz")
@@ -84,8 +88,8 @@ func (i *Install) flags(f *pflag.FlagSet) {
 	f.BoolVar(&i.Owned, "istio-owned-cni-config", false,
 		"leave the primary config alone, and keep a copy with our entry ahead of it")
 	f.StringVar(&i.OwnedName, "istio-owned-cni-config-filename", "02-istio-cni.conflist", "name of that copy")
-	f.BoolVar(&i.DropIn, "cni-drop-in", false,
-		"put our entry in a drop-in file; needs containerd 2.1 or CRI-O 1.33")
+	choice(f, &i.DropIn, "cni-drop-in",
+		"put our entry in a drop-in file; unset, where containerd 2.1 or later loads the primary config itself")
 	f.BoolVar(&i.GroupRead, "cni-conf-group-read", false, "let the group read the configs that we write")
 	f.BoolVar(&i.WriteKubeconfig, "write-kubeconfig", true,
 		"give the plugin credentials, so that pods can start while the agent is away")

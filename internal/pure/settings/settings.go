@@ -41,29 +41,44 @@ type Settings struct {
 	Log                Log
 
 	ZtunnelSocket      string
-	ProtectRules       bool
+	ProtectRules       Choice
 	BranchENI          bool
 	AlwaysUninstall    bool
 	ReleaseOnUninstall bool
-	NRI                bool
+	NRI                Choice
 	NRISocket          string
-	Untaint            bool
+	Untaint            Choice
+	UntaintKey         string
+	ProbeUIDs          []uint32
 	MetricsHost        string
 	MetricsPort        uint16
 	HealthPort         uint16
 	InspectPort        uint16
 }
 
+// A Choice says whether to use a guard.
+type Choice string
+
+// The choices.
+const (
+	// Auto uses the guard wherever the node can carry it. A node that cannot is not at fault.
+	Auto Choice = ""
+	// On insists on the guard, so that a node without it is at fault.
+	On  Choice = "true"
+	Off Choice = "false"
+)
+
 // Install says what to put on the host.
 type Install struct {
-	ConfDir, ConfName      string
-	Chained, Owned, DropIn bool
-	OwnedName              string
-	GroupRead              bool
-	WriteKubeconfig        bool
-	KubeconfigMode         fs.FileMode
-	CAFile                 string
-	SkipTLSVerify          bool
+	ConfDir, ConfName string
+	Chained, Owned    bool
+	DropIn            Choice
+	OwnedName         string
+	GroupRead         bool
+	WriteKubeconfig   bool
+	KubeconfigMode    fs.FileMode
+	CAFile            string
+	SkipTLSVerify     bool
 }
 
 // Repair says what to do about a sidecar pod that started without its rules.
@@ -119,7 +134,7 @@ func (s *Settings) Validate() error {
 		return errors.New("NODE_NAME is not set")
 	case filepath.Ext(i.OwnedName) != ".conflist":
 		return fmt.Errorf("ISTIO_OWNED_CNI_CONFIG_FILENAME=%q must end in .conflist", i.OwnedName)
-	case i.DropIn && (i.Owned || !i.Chained):
+	case i.DropIn == On && (i.Owned || !i.Chained):
 		return errors.New("CNI_DROP_IN needs CHAINED_CNI_PLUGIN=true and ISTIO_OWNED_CNI_CONFIG=false")
 	}
 	return s.Backend.Validate()

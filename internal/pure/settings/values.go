@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/yaml"
 
 	"istio-cni/pkg/mesh"
@@ -49,6 +51,34 @@ func optionalBool(f *pflag.FlagSet, into **bool, name, usage string) {
 		return &b, err
 	}
 	f.VarPF(&value[*bool]{into: into, parse: parse, kind: "bool"}, name, "", usage).NoOptDefVal = "true"
+}
+
+func choice(f *pflag.FlagSet, into *Choice, name, usage string) {
+	parse := func(text string) (Choice, error) {
+		on, err := strconv.ParseBool(text)
+		return Choice(strconv.FormatBool(on)), err
+	}
+	f.VarPF(&value[Choice]{into: into, parse: parse, kind: "bool"}, name, "", usage).NoOptDefVal = "true"
+}
+
+func uids(text string) (list []uint32, err error) {
+	items, _ := names(text)
+	for _, item := range items {
+		uid, err := strconv.ParseUint(item, 10, 32)
+		// The kernel takes the highest number for no uid at all.
+		if err != nil || uid == math.MaxUint32 {
+			return nil, fmt.Errorf("%q is not a numeric user id", item)
+		}
+		list = append(list, uint32(uid))
+	}
+	return list, nil
+}
+
+func taintKey(text string) (string, error) {
+	if problems := validation.IsQualifiedName(text); text != "" && len(problems) > 0 {
+		return "", fmt.Errorf("it is not the key of a taint: %s", problems[0])
+	}
+	return text, nil
 }
 
 // selectors is strict, because a misspelt key would leave an empty selector, which matches every pod.
