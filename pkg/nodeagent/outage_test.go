@@ -4,11 +4,14 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"istio-cni/internal/node/kube/kubetest"
 	"istio-cni/internal/node/nrigate"
+	"istio-cni/internal/node/record"
 	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/message"
+	"istio-cni/internal/pure/rules"
 )
 
 // loseServer ends the watches, and has every read answered with this status.
@@ -111,4 +114,32 @@ func TestARuntimeClassThatCannotBeReadShowsUntilItIs(t *testing.T) {
 	kubetest.Eventually(t, "the pod is uncaptured", func() bool {
 		return r.ask(message.Status).Node.Pods[0].State == message.Uncaptured
 	})
+}
+
+func TestARecordOutlivesACacheThatHasNotHeardOfItsPod(t *testing.T) {
+	for name, isCutOff := range map[string]bool{"the watch is closed": true, "the watch is silent": false} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			if isCutOff {
+				r.loseServer(http.StatusServiceUnavailable)
+			}
+			records := r.dispatcher.sandboxes.Records
+			// A file's time lags the clock by up to a tick.
+			time.Sleep(20 * time.Millisecond)
+			must(t, records.Save(podUID, record.Record{Sidecar: &rules.Sidecar{}}))
+			r.look()
+			if len(records.UIDs()) != 1 {
+				t.Fatal("the record of a pod that may be alive is gone")
+			}
+
+			r.regainServer()
+			r.putPod("", sidecar(""))
+			r.look()
+			r.cluster.Put(podPath, nil)
+			kubetest.Eventually(t, "the deleted pod's record is gone", func() bool {
+				r.look()
+				return len(records.UIDs()) == 0
+			})
+		})
+	}
 }

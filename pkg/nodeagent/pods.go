@@ -27,10 +27,12 @@ type pod struct {
 	namespace *kube.Namespace
 	// unlisted says that obj was made up from the sandbox's record, for want of the API server.
 	unlisted bool
-	slot     *sandbox.Slot
-	plan     cachedPlan
-	capture  captureState
-	told     told
+	// wasCached says that the cache has had the pod, so that its absence means a deletion.
+	wasCached bool
+	slot      *sandbox.Slot
+	plan      cachedPlan
+	capture   captureState
+	told      told
 	// look is the turn that is going on, if any.
 	look look
 	// leaving says that an uninstall is taking the pod out of the mesh.

@@ -55,13 +55,17 @@ func (r *reconciler) reconcile(ctx context.Context, p *pod, trigger decide.Trigg
 		r.healFromRecord(ctx, p)
 		return
 	}
-	switch {
-	case !r.refresh(p):
-		// Either it has gone, or its namespace's own event will bring it back.
-		if p.obj == nil {
-			p.slot.End(ctx)
-			r.reporter.forget(p)
-		}
+	switch isKnown := r.refresh(p); {
+	case !isKnown && p.obj != nil:
+		// Its namespace's own event will bring it back.
+		return
+	case !isKnown && (p.wasCached || r.cache.Covers(p.slot.RecordedAt())):
+		p.slot.End(ctx)
+		r.reporter.forget(p)
+		return
+	case !isKnown:
+		// The plugin, working alone, has recorded a pod that the cache has yet to hear of.
+		r.healFromRecord(ctx, p)
 		return
 	case p.obj.Finished():
 		p.slot.End(ctx)
@@ -80,6 +84,7 @@ func (r *reconciler) refresh(p *pod) bool {
 	if p.obj == nil {
 		return false
 	}
+	p.wasCached = true
 	if namespace := r.cache.Namespace(p.obj.Namespace); namespace != nil {
 		p.namespace = namespace
 	}

@@ -130,7 +130,7 @@ func (d *dispatcher) isSettled(uid string) bool {
 	defer d.pods.unlock(p)
 	last, box := p.published.Load(), p.slot.Current
 	switch {
-	case p.obj == nil || !last.status.State.Healthy() || last.contested:
+	case p.obj == nil || p.unlisted || !last.status.State.Healthy() || last.contested:
 		return false
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.

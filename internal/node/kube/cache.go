@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"sync"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
@@ -21,6 +22,9 @@ const (
 	Updated Change = "update"
 	Deleted Change = "delete"
 )
+
+// deadWatchLimit is longer than the 45 s that client-go takes to notice that a silent connection is dead.
+const deadWatchLimit = time.Minute
 
 // ErrNoPod says that the API server has no such pod on this node.
 var ErrNoPod = errors.New("no such pod on this node")
@@ -117,6 +121,12 @@ func (k *Cache) Connected() bool { return k.pods.store.connected() && k.namespac
 // Fresh reports that both watches are open, and have had time to catch up. A cache that is not
 // fresh must not be the reason why a pod starts outside the mesh.
 func (k *Cache) Fresh() bool { return k.pods.store.fresh() && k.namespaces.store.fresh() }
+
+// Covers reports that the cache would have heard of a pod that existed at that time. Only then does
+// a pod's absence from the cache mean that it has been deleted.
+func (k *Cache) Covers(t time.Time) bool {
+	return k.pods.store.listedAfter(t) || k.pods.store.fresh() && time.Since(t) > deadWatchLimit
+}
 
 // Busy is the Client's.
 func (k *Cache) Busy() bool { return k.client.Busy() }

@@ -79,6 +79,7 @@ func (f *feed[T]) object(data []byte) T {
 func (f *feed[T]) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
+	f.store.listAsked()
 	body, err := f.open(ctx, options)
 	if err != nil {
 		return nil, err

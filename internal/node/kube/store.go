@@ -43,6 +43,8 @@ type store[T object] struct {
 	// freshFrom is when the store can be trusted from. It is zero while no watch is connected.
 	freshFrom  time.Time
 	justListed bool
+	// askedAt is when the last list was asked for, and listedAt the same for the last one that is in the store.
+	askedAt, listedAt time.Time
 }
 
 type change[T object] struct{ before, after T }
@@ -141,7 +143,7 @@ func (s *store[T]) Replace(items []any, version string) error {
 				changes = append(changes, s.set(key, item)...)
 			}
 		}
-		s.version, s.justListed = version, true
+		s.version, s.justListed, s.listedAt = version, true, s.askedAt
 		return changes
 	})
 	if !s.hasListed() {
@@ -171,6 +173,18 @@ func (s *store[T]) hasListed() bool {
 	default:
 		return false
 	}
+}
+
+func (s *store[T]) listAsked() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.askedAt = time.Now()
+}
+
+func (s *store[T]) listedAfter(t time.Time) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.listedAt.After(t)
 }
 
 func (s *store[T]) watchOpened() {

@@ -10,7 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"istio-cni/internal/kernel/netns"
@@ -57,16 +57,34 @@ type Store struct{ dir string }
 // In returns the store in a run directory.
 func In(runDir string) Store { return Store{filepath.Join(runDir, "sandboxes")} }
 
-var boot = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return strings.TrimSpace(string(id))
-})
+// ErrUnusable marks a record that was read and cannot be understood. Any other error of Load may pass.
+var ErrUnusable = errors.New("unusable record")
+
+var bootID atomic.Pointer[string]
+
+// boot remembers only a success, since a lack of descriptors would otherwise void every record for good.
+func boot() (string, error) {
+	if id := bootID.Load(); id != nil {
+		return *id, nil
+	}
+	data, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return "", err
+	}
+	id := strings.TrimSpace(string(data))
+	bootID.Store(&id)
+	return id, nil
+}
 
 func (s Store) path(uid string) string { return filepath.Join(s.dir, filepath.Base(uid)+".json") }
 
 // Save writes a record atomically.
 func (s Store) Save(uid string, r Record) error {
-	r.Version, r.Boot = version, boot()
+	id, err := boot()
+	if err != nil {
+		return err
+	}
+	r.Version, r.Boot = version, id
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err
@@ -88,20 +106,38 @@ func (s Store) Load(uid string) (*Record, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	var r Record
-	if err == nil {
-		err = json.Unmarshal(data, &r)
+	id, bootErr := boot()
+	if err := errors.Join(err, bootErr); err != nil {
+		return nil, err
 	}
-	switch {
+	var r Record
+	switch err := json.Unmarshal(data, &r); {
 	case err != nil:
-		return nil, fmt.Errorf("%s: %w", s.path(uid), err)
+		return nil, fmt.Errorf("%w %s: %w", ErrUnusable, s.path(uid), err)
 	case r.Version != version:
-		return nil, fmt.Errorf("%s has format version %d, and this release reads version %d",
-			s.path(uid), r.Version, version)
-	case r.Boot != boot():
+		return nil, fmt.Errorf("%w %s: it has format version %d, and this release reads version %d",
+			ErrUnusable, s.path(uid), r.Version, version)
+	case r.Boot != id:
 		return nil, nil
 	}
 	return &r, nil
+}
+
+// RemoveUnless deletes a pod's record unless keep approves of it. A record that cannot be read just now stays.
+func (s Store) RemoveUnless(uid string, keep func(*Record) bool) {
+	r, err := s.Load(uid)
+	if errors.Is(err, ErrUnusable) || err == nil && (r == nil || !keep(r)) {
+		s.Remove(uid)
+	}
+}
+
+// SavedAt returns when a pod's record was last written, or the zero time if there is none.
+func (s Store) SavedAt(uid string) time.Time {
+	info, err := os.Stat(s.path(uid))
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
 }
 
 // Remove deletes a pod's record. If that fails, the agent's next sweep finds it again.

@@ -1,7 +1,9 @@
 package record
 
 import (
+	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -25,7 +27,7 @@ func load(t *testing.T, text string) (Store, *Record, error) {
 }
 
 func TestVersion1OpensWhole(t *testing.T) {
-	text := strings.Replace(version1, "BOOT", boot(), 1)
+	text := strings.Replace(version1, "BOOT", mustBoot(t), 1)
 	store, r, err := load(t, text)
 	if err != nil || r == nil {
 		t.Fatalf("got %v, %v", r, err)
@@ -43,4 +45,27 @@ func TestRecordsOfAnotherBootOrANewerFormatAreNotUsed(t *testing.T) {
 	if _, r, err := load(t, `{"version":2}`); r != nil || err == nil || !strings.Contains(err.Error(), "version 2") {
 		t.Errorf("a newer record gives %v, %v", r, err)
 	}
+}
+
+func TestOnlyARecordThatWasReadIsRemoved(t *testing.T) {
+	store := In(t.TempDir())
+	// Reading a directory fails, as reading anything does without a descriptor.
+	if err := errors.Join(os.MkdirAll(store.path("unreadable"), 0o700), os.WriteFile(store.path("broken"), nil, 0o600),
+		store.Save("kept", Record{Ambient: true}), store.Save("dropped", Record{})); err != nil {
+		t.Fatal(err)
+	}
+	for _, uid := range store.UIDs() {
+		store.RemoveUnless(uid, (*Record).Enrolled)
+	}
+	if left := store.UIDs(); !slices.Equal(left, []string{"kept", "unreadable"}) {
+		t.Errorf("the records left are %q", left)
+	}
+}
+
+func mustBoot(t *testing.T) string {
+	id, err := boot()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return id
 }

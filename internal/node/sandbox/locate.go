@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"time"
@@ -114,6 +115,8 @@ func (s *Slot) reopen(ctx context.Context, pod Subject) *record.Record {
 	r, err := s.registry.Records.Load(s.uid)
 	if err != nil {
 		s.registry.Log.Warn("ignoring a sandbox record", "pod", pod.Namespace+"/"+pod.Name, "error", err)
+	}
+	if errors.Is(err, record.ErrUnusable) {
 		s.registry.Records.Remove(s.uid)
 	}
 	if r == nil || s.registry.OwnerOf(r.NS).UID != "" {

@@ -85,18 +85,20 @@ func (s *Slot) Save() {
 	}
 }
 
+// RecordedAt returns when the pod's record was last written, or the zero time if it has none.
+func (s *Slot) RecordedAt() time.Time { return s.registry.Records.SavedAt(s.uid) }
+
 // End lets go of all that keeps the sandbox alive. Its rules stay: if anything still runs there, it
 // is better cut off than uncaptured. A guessed sandbox may be a bystander's, so it loses them.
 func (s *Slot) End(ctx context.Context) {
 	s.hooks.Ending(ctx)
 	box, records := s.Current, s.registry.Records
-	// The plugin, working alone, may have recorded the pod's next sandbox.
-	if r, _ := records.Load(s.uid); box == nil || r == nil || r.NS == box.NS {
-		records.Remove(s.uid)
-	}
 	if box == nil {
+		records.Remove(s.uid)
 		return
 	}
+	// The plugin, working alone, may have recorded the pod's next sandbox.
+	records.RemoveUnless(s.uid, func(r *record.Record) bool { return r.NS != box.NS })
 	if box.Guessed && s.registry.OwnerOf(box.NS).UID == s.uid {
 		if err := box.Kernel.Remove(ctx); err != nil {
 			s.registry.Log.Warn("cannot remove the rules from a sandbox that may be another pod's",

@@ -48,9 +48,7 @@ func RemoveRunFiles(set *settings.Settings) (failures error) {
 	records := record.In(set.RunDir)
 	records.RemoveLeftovers()
 	for _, uid := range records.UIDs() {
-		if r, _ := records.Load(uid); r == nil || !r.Ambient {
-			records.Remove(uid)
-		}
+		records.RemoveUnless(uid, func(r *record.Record) bool { return r.Ambient })
 	}
 	for _, path := range []string{agentapi.SocketPath(set.RunDir), set.ZtunnelSocket, history.Path(set.RunDir)} {
 		// Another agent, ours or Istio's, may have started meanwhile.
@@ -131,9 +129,7 @@ func (s *survey) visit(ctx context.Context, ns *netns.NS) {
 
 func (s *survey) forgetOthers(records record.Store) {
 	for _, uid := range records.UIDs() {
-		if r, _ := records.Load(uid); r == nil || !slices.Contains(s.enrolled, r.NS) {
-			records.Remove(uid)
-		}
+		records.RemoveUnless(uid, func(r *record.Record) bool { return slices.Contains(s.enrolled, r.NS) })
 	}
 }
 
