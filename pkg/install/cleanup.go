@@ -21,6 +21,10 @@ func (d *directory) cleanup(keep string) (edits []edit) {
 			edits = append(edits, d.retire(path)...)
 		}
 	}
+	return append(edits, d.dropInRemovals(keep)...)
+}
+
+func (d *directory) dropInRemovals(keep string) (edits []edit) {
 	for _, path := range d.dropIns {
 		if path != keep {
 			edits = append(edits, removal(path))

@@ -1,11 +1,16 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"istio-cni/internal/pure/message"
+	"istio-cni/internal/pure/settings"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
@@ -46,22 +51,73 @@ func (i *Installer) joinByDropIn(primary *network) (edit, error) {
 	return edit{path: path, data: i.inlineEntry(), mode: i.fileMode(0o600)}, nil
 }
 
-// checkRuntime is needed because an older runtime ignores a drop-in file without a word.
+// Host is what the choice of a drop-in file depends on, besides the node's files.
+type Host struct {
+	// Runtime is the node's containerRuntimeVersion, such as containerd://2.1.4.
+	Runtime string
+	// ReadsDaemonSet says that the agent will see a rollback, and so can take the file away first.
+	ReadsDaemonSet bool
+}
+
+// LoadsDropIns reports whether the runtime loads drop-in files. An older one ignores them in silence.
+func (h Host) LoadsDropIns() bool {
+	name, number, _ := strings.Cut(h.Runtime, "://")
+	least := firstWithDropIns[name]
+	have, err := version.ParseGeneric(number)
+	return err == nil && least != nil && have.AtLeast(least)
+}
+
+// checkRuntime is for CNI_DROP_IN=true, which has no other way to fall back on.
 func (i *Installer) checkRuntime(ctx context.Context) error {
-	if i.runtimeChecked {
-		return nil
-	}
-	runtime, err := i.RuntimeVersion(ctx)
+	host, err := i.ReadHost(ctx)
 	if err != nil {
 		return fmt.Errorf("CNI_DROP_IN needs the version of the node's runtime: %w", err)
 	}
-	name, number, _ := strings.Cut(runtime, "://")
-	least := firstWithDropIns[name]
-	have, err := version.ParseGeneric(number)
-	if err != nil || least == nil || have.LessThan(least) {
+	if !host.LoadsDropIns() {
 		return fmt.Errorf("the node's runtime %q ignores drop-in files, which need containerd 2.1 or CRI-O 1.33; "+
-			"unset CNI_DROP_IN", runtime)
+			"unset CNI_DROP_IN", host.Runtime)
 	}
-	i.runtimeChecked = true
 	return nil
+}
+
+// whyNoDropIn says what keeps our entry out of a drop-in file. It is empty if the entry belongs in one.
+func (i *Installer) whyNoDropIn(ctx context.Context, d *directory, primary *network) string {
+	path, pathErr := primary.dropInPath()
+	folder, folderErr := os.Stat(filepath.Dir(path))
+	switch {
+	case i.set.DropIn == settings.On:
+		return ""
+	case i.set.DropIn == settings.Off:
+		return "it is switched off by CNI_DROP_IN=false"
+	case i.set.Owned:
+		return "it needs ISTIO_OWNED_CNI_CONFIG=false"
+	case d.hasMultus() || primary != d.theirs[0]:
+		return "it needs a runtime that loads the primary config itself, and not through Multus"
+	case pathErr != nil || folderErr == nil && !folder.IsDir():
+		return "it needs a primary config that is a .conflist and allows drop-in files"
+	}
+	host, err := i.ReadHost(ctx)
+	switch {
+	case err != nil && slices.Contains(d.dropIns, path):
+		// An earlier agent knew more than we do just now.
+		return ""
+	case err != nil:
+		return "it needs the version of the node's runtime, which cannot be read"
+	case !strings.HasPrefix(host.Runtime, "containerd:") || !host.LoadsDropIns():
+		// CRI-O caches the config without its drop-in files, and so sends them no DEL.
+		return "it needs containerd 2.1 or later"
+	case !host.ReadsDaemonSet:
+		return "it needs a role that may get the agent's DaemonSet, so that the agent sees a rollback"
+	}
+	return ""
+}
+
+// DropIn says whether our entry is in a drop-in file, as of the last pass.
+func (i *Installer) DropIn() message.Guard {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if filepath.Base(i.config) == dropInName {
+		return message.Guard{Name: message.GuardDropIn, On: true}
+	}
+	return message.Guard{Name: message.GuardDropIn, Detail: cmp.Or(i.noDropIn, "the plugin is not installed")}
 }

@@ -40,5 +40,5 @@ type fightError struct{ path string }
 
 func (e fightError) Error() string {
 	return "another program keeps undoing our change to " + e.path +
-		". With Cilium, set cni.exclusive=false; or use CNI_DROP_IN"
+		". With Cilium, set cni.exclusive=false; or use containerd 2.1, which lets us keep the entry in a drop-in file"
 }

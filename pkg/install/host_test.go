@@ -47,10 +47,14 @@ func newHost(t *testing.T, configs files, options ...func(*settings.Install)) ho
 	entry := netconf.Entry{Name: netconf.Type, Type: netconf.Type, RunDir: root + "/run"}
 	h := host{New(set, entry, slog.New(slog.DiscardHandler)), t}
 	h.mounts = mounts{hostRoot: root, binDir: root + "/bin", pluginSource: root + "/plugin", serviceAccount: root + "/sa"}
-	h.RuntimeVersion = func(context.Context) (string, error) { return "containerd://2.1.0", nil }
+	h.runs(Host{Runtime: "containerd://2.1.0"}, nil)
 	h.put(files{"../plugin": "program", "../sa/token": "secret-token", "../bin/bridge": "", "../bin/multus": ""})
 	h.put(configs)
 	return h
+}
+
+func (h host) runs(facts Host, err error) {
+	h.ReadHost = func(context.Context) (Host, error) { return facts, err }
 }
 
 func dropIn(s *settings.Install) { s.DropIn = settings.On }

@@ -30,8 +30,8 @@ const (
 
 // Installer keeps the host's files in place.
 type Installer struct {
-	// RuntimeVersion returns the node's containerRuntimeVersion. Only the drop-in mode calls it.
-	RuntimeVersion func(context.Context) (string, error)
+	// ReadHost is called in each pass that might use a drop-in file. It fails only if nothing is known.
+	ReadHost func(context.Context) (Host, error)
 	// Count is told the result of each attempt that changes something or fails, in Istio's words.
 	Count func(result string)
 	// Displaced reports that another agent has the node. Two installers would overwrite each other without end.
@@ -43,16 +43,17 @@ type Installer struct {
 	log    *slog.Logger
 
 	// These belong to Run.
-	binary         fs.FileInfo // the installed binary, when it was last found to be right
-	hadKubeconfig  bool        // the kubeconfig has been right at least once
-	runtimeChecked bool        // the runtime is known to load drop-in files
-	lastPrimary    []byte      // the primary config, as of the last pass that installed
-	linkDirs       []string    // where the configs that are symbolic links lead
-	fight          fight
+	binary        fs.FileInfo // the installed binary, when it was last found to be right
+	hadKubeconfig bool        // the kubeconfig has been right at least once
+	lastPrimary   []byte      // the primary config, as of the last pass that installed
+	linkDirs      []string    // where the configs that are symbolic links lead
+	fight         fight
 
 	mu     sync.Mutex
 	config string
-	err    error
+	// noDropIn says why config is no drop-in file.
+	noDropIn string
+	err      error
 }
 
 // mounts says where the agent's container sees things.
@@ -166,6 +167,9 @@ func (i *Installer) syncConfig(ctx context.Context) (config string, _ step) {
 	}
 	i.linkDirs = dir.linkDirs()
 	plan := i.plan(ctx, dir)
+	i.mu.Lock()
+	i.noDropIn = plan.noDropIn
+	i.mu.Unlock()
 	edits := needed(plan.edits)
 	result := step{err: plan.err}
 	if i.fight.allows(len(edits) > 0, time.Now()) {

@@ -55,7 +55,8 @@ func (i *Installer) moveEntryInline() error {
 	primary, err := i.findPrimary(d)
 	switch {
 	case primary == nil:
-		return err
+		// Istio's installer would never remove a drop-in file, and its plugin would run twice.
+		return errors.Join(err, i.applyAll(d.dropInRemovals("")))
 	case len(primary.list.plugins) == 0, i.joinsThroughMultus(primary):
 		return nil // there is no other place for the entry
 	case primary.isSingle():

@@ -41,6 +41,13 @@ func (d *directory) namedByMultus() (paths []string) {
 	return paths
 }
 
+func (d *directory) hasMultus() bool {
+	return slices.ContainsFunc(d.theirs, func(n *network) bool {
+		_, isMultus := n.multus()
+		return isMultus
+	})
+}
+
 // firstBesidesMultus returns the config that Multus would take if it saw none of our copies, or nil.
 func (d *directory) firstBesidesMultus() *network {
 	for _, n := range d.theirs {

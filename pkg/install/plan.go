@@ -17,6 +17,8 @@ type plan struct {
 	// config is the file by which the runtime gets our entry, or empty if there can be none.
 	config  string
 	primary *network
+	// noDropIn says why config is no drop-in file.
+	noDropIn string
 	// edits start with the one that writes our entry, so that the plugin may run twice for a moment
 	// but is never out of the chain.
 	edits []edit
@@ -38,15 +40,17 @@ func (i *Installer) plan(ctx context.Context, d *directory) plan {
 		// Multus keeps our entry for as long as the config that it copies has it.
 		config, primary = primary.path, source
 	}
-	join, err := i.join(ctx, d, primary)
+	noDropIn := i.whyNoDropIn(ctx, d, primary)
+	join, err := i.join(ctx, d, primary, noDropIn == "")
 	if err != nil {
 		return plan{edits: d.orphanRemovals(), err: cmp.Or(primaryErr, err)}
 	}
 	return plan{
-		config:  cmp.Or(config, join.path),
-		primary: primary,
-		edits:   append([]edit{join}, d.cleanup(join.path)...),
-		err:     primaryErr,
+		config:   cmp.Or(config, join.path),
+		primary:  primary,
+		noDropIn: noDropIn,
+		edits:    append([]edit{join}, d.cleanup(join.path)...),
+		err:      primaryErr,
 	}
 }
 
@@ -55,7 +59,7 @@ func (i *Installer) joinsThroughMultus(primary *network) bool {
 }
 
 // join returns the edit that chains our entry to the primary, in the way that the settings ask for.
-func (i *Installer) join(ctx context.Context, d *directory, primary *network) (edit, error) {
+func (i *Installer) join(ctx context.Context, d *directory, primary *network, byDropIn bool) (edit, error) {
 	switch {
 	case i.set.DropIn == settings.On:
 		join, err := i.joinByDropIn(primary)
@@ -63,8 +67,8 @@ func (i *Installer) join(ctx context.Context, d *directory, primary *network) (e
 			return edit{}, err
 		}
 		return join, i.checkRuntime(ctx)
-	case len(primary.list.plugins) == 0:
-		// The list takes all its plugins from drop-in files, and inline we would run first.
+	case byDropIn || len(primary.list.plugins) == 0:
+		// An empty list takes all its plugins from drop-in files, and inline we would run first.
 		return i.joinByDropIn(primary)
 	case i.set.Owned:
 		path := filepath.Join(d.path, i.set.OwnedName)
@@ -138,7 +142,7 @@ func (i *Installer) planStandalone(d *directory) plan {
 		data = wrap(data, entry.Name, entry.CNIVersion)
 	}
 	edits := []edit{{path: path, data: data, mode: i.fileMode(0o600)}}
-	return plan{config: path, edits: append(edits, d.shadowRemovals()...)}
+	return plan{config: path, noDropIn: "it needs CHAINED_CNI_PLUGIN=true", edits: append(edits, d.shadowRemovals()...)}
 }
 
 func (i *Installer) inlineEntry() []byte {

@@ -26,7 +26,7 @@ func (i *Installer) findPrimary(d *directory) (*network, error) {
 		return first, nil
 	}
 	// A copy or a drop-in file of the first network must outlast the break.
-	keepsFiles := i.set.Owned || i.set.DropIn == settings.On || d.copyOf(first) != nil
+	keepsFiles := i.set.Owned || i.set.DropIn == settings.On || len(d.dropIns) > 0 || d.copyOf(first) != nil
 	mayBeHalfWritten := time.Since(first.modified) <= calm
 	if keepsFiles || mayBeHalfWritten {
 		return nil, first.err

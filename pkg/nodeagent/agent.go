@@ -70,8 +70,8 @@ func Run(ctx context.Context, set *settings.Settings) error {
 	}
 	log.Info("starting", "version", version.Version, "node", set.Node, "ambient", set.Mesh.Ambient,
 		"backend", node.backend, "why", node.backendWhy)
-	if node.unprotectable != nil {
-		log.Warn("PROTECT_RULES has no effect here, so rules are healed as usual", "error", node.unprotectable)
+	if err := node.protectionFault(); err != nil {
+		log.Warn("PROTECT_RULES has no effect here, so rules are healed as usual", "error", err)
 	}
 
 	a := newAgent(log, node, api)
@@ -176,7 +176,13 @@ func (a *agent) wireAnswers() {
 		began:      time.Now(),
 		ready:      make(chan struct{}),
 	}
-	a.gate = &nrigate.Gate{Socket: a.node.set.NRISocket, Agent: gateAgent{a.server}, Log: a.log}
+	a.gate = &nrigate.Gate{
+		// Istio's chart does not mount the socket.
+		Sockets:  []string{a.node.set.NRISocket, settings.ThroughHostRoot(a.node.set.NRISocket)},
+		Required: a.node.set.NRI == settings.On,
+		Agent:    gateAgent{a.server, d.displaced},
+		Log:      a.log,
+	}
 	a.health = &health{
 		pods:       a.pods,
 		schedulers: []*scheduler{d.urgent, d.routine},
@@ -222,10 +228,7 @@ func newInstaller(log *slog.Logger, node *node, api *kube.Client, m *metrics) *i
 		Preference:        node.pluginPreference(),
 	}, log)
 	installer.Count = func(result string) { m.installs.WithLabelValues(result).Inc() }
-	installer.RuntimeVersion = func(ctx context.Context) (string, error) {
-		found, err := api.Node(ctx)
-		return found.Status.NodeInfo.ContainerRuntimeVersion, err
-	}
+	installer.ReadHost = (&hostReader{api: api, namespace: set.Namespace, insists: set.Install.DropIn == settings.On}).read
 	return installer
 }
 

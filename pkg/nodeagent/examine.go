@@ -43,10 +43,12 @@ func (e *examiner) findings(ctx context.Context, pods []inspection) []message.Fi
 		Settings:      e.node.set,
 		Backend:       e.node.backend,
 		Installer:     e.installer.Inspect(),
-		Unprotectable: e.node.unprotectable,
+		Unprotectable: e.node.protectionFault(),
 		APIConnected:  e.cache.Connected(),
 		ZtunnelReady:  e.ztunnel.Ready(),
 		GateConnected: e.gate.Connected(),
+		GateExpected:  e.gate.Expected(),
+		DropIn:        e.installer.DropIn().On,
 		UncalledPods:  e.starts.uncalled(),
 		Pods:          make([]doctor.Pod, len(pods)),
 	}

@@ -7,21 +7,23 @@ import (
 	"time"
 
 	"istio-cni/internal/node/nrigate"
+	"istio-cni/internal/node/sandbox"
 	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/message"
 	"istio-cni/pkg/mesh"
 )
 
 // gateAgent is the server as the NRI gate sees it.
-type gateAgent struct{ *server }
+type gateAgent struct {
+	*server
+	// displaced reports that another agent has the node. That one has a gate of its own.
+	displaced func() bool
+}
 
 // Capture is ADD for a sandbox that the plugin may or may not have announced.
-func (g gateAgent) Capture(ctx context.Context, sandbox nrigate.Sandbox) error {
-	named := sandbox.Sandbox
-	if sandbox.HostNetwork {
-		return g.checkHostNetwork(named)
-	}
-	if g.isExempt(named) {
+func (g gateAgent) Capture(ctx context.Context, described nrigate.Sandbox) error {
+	named := described.Sandbox
+	if g.needsNoCapture(described) || g.displaced() {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, addTimeout)
@@ -34,6 +36,10 @@ func (g gateAgent) Capture(ctx context.Context, sandbox nrigate.Sandbox) error {
 	}
 	defer g.pods.unlock(p)
 
+	if p.slot.Current == nil {
+		// The plugin, working alone, may have recorded it.
+		p.slot.Locate(ctx, g.reconciler.subject(p), sandbox.RecordOnly)
+	}
 	var openErr error
 	c.ns, openErr = g.sandboxes.Finder.Open(named.Path)
 	var reply message.Reply
@@ -43,13 +49,36 @@ func (g gateAgent) Capture(ctx context.Context, sandbox nrigate.Sandbox) error {
 		reply = g.confirm(ctx, p)
 	case openErr == nil:
 		reply = g.admit(ctx, p, c, decide.Gate)
-	case g.reconciler.forNewSandbox(p.obj, p.namespace).Mode != mesh.None:
+	case g.reconciler.forNewSandbox(p.obj, p.namespace).Mode == mesh.None:
+	case named.Path == "":
+		return errors.New("the runtime did not name its network namespace")
+	default:
 		return openErr
 	}
 	if reply.Error != "" {
 		return errors.New(reply.Error)
 	}
 	return nil
+}
+
+// needsNoCapture reports, without the API server, that the plugin would not hold the sandbox, or has let it through.
+func (g gateAgent) needsNoCapture(sandbox nrigate.Sandbox) bool {
+	named := sandbox.Sandbox
+	if g.isExempt(named) || g.sandboxes.Finder.IsHostNetwork(named.Path) {
+		return true
+	}
+	obj, namespace := g.cached(named)
+	switch {
+	case obj != nil && g.reconciler.forNewSandbox(obj, namespace).Mode != mesh.None:
+		return false
+	case sandbox.Static || named.Path == "":
+		return true
+	case obj != nil:
+		return obj.Spec.HostNetwork
+	}
+	// The plugin may reach the API server while the agent does not.
+	recorded, _ := g.sandboxes.Records.Load(named.UID)
+	return recorded != nil && recorded.ContainerID == named.ContainerID
 }
 
 func newGateCall(named message.Sandbox) *call {
@@ -62,7 +91,9 @@ func holds(p *pod, c *call) bool {
 	if box == nil {
 		return false
 	}
-	return box.RuntimeID == c.Sandbox.ContainerID || c.ns != nil && box.NS == c.ns.ID && box.HasRules
+	// A sandbox that the runtime cannot name is older than the runtime's upgrade, so it is the one that we found.
+	isNameless := c.Sandbox.Path == "" && box.RuntimeID == ""
+	return isNameless || box.RuntimeID == c.Sandbox.ContainerID || c.ns != nil && box.NS == c.ns.ID && box.HasRules
 }
 
 // confirm answers for a container in a sandbox that the agent holds already.
@@ -82,15 +113,6 @@ func (g gateAgent) confirm(ctx context.Context, p *pod) message.Reply {
 	return replyTo(p, o)
 }
 
-// checkHostNetwork takes a sandbox with no namespace of its own for one on the host's network, unless we know better.
-func (g gateAgent) checkHostNetwork(named message.Sandbox) error {
-	obj, namespace := g.cached(named)
-	if obj != nil && g.reconciler.forNewSandbox(obj, namespace).Mode != mesh.None {
-		return errors.New("the runtime did not name its network namespace")
-	}
-	return nil
-}
-
 func (g gateAgent) isExempt(named message.Sandbox) bool {
 	settings := g.reconciler.settings
 	return settings.IsOwn(named.Namespace, named.Name) || slices.Contains(settings.ExcludeNamespaces, named.Namespace)
@@ -101,7 +123,7 @@ func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
 	named := sandbox.Sandbox
 	// The runtime also lists the stopped sandboxes of deleted pods, which are not worth a request each.
 	obj, _ := g.cached(named)
-	if obj == nil || sandbox.HostNetwork || g.isExempt(named) {
+	if obj == nil || g.isExempt(named) || g.displaced() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, addTimeout)

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"istio-cni/internal/node/nrigate"
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/settings"
 	"istio-cni/internal/pure/version"
@@ -99,9 +100,7 @@ func (m *metrics) watch(a *agent) {
 			return a.probes.problem() == nil
 		})
 	}
-	if set.NRI == settings.On {
-		flag("istio_cni_nri_connected", "1 if the NRI gate is connected.", a.gate.Connected)
-	}
+	m.registry.MustRegister(gateCollector{a.gate})
 }
 
 // countRequest uses the HTTP codes of Istio's metric.
@@ -134,6 +133,22 @@ func (m *metrics) countCause(why cause) { m.repairs.WithLabelValues(string(why))
 func (m *metrics) countGap(why cause, length time.Duration) {
 	m.countCause(why)
 	m.gapSeconds.WithLabelValues(string(why)).Observe(length.Seconds())
+}
+
+// A gateCollector has no series on a node whose runtime has no NRI socket, so that no alert fires there.
+type gateCollector struct{ gate *nrigate.Gate }
+
+var gateDesc = prometheus.NewDesc("istio_cni_nri_connected", "1 if the NRI gate is connected.", nil, nil)
+
+func (gateCollector) Describe(out chan<- *prometheus.Desc) { out <- gateDesc }
+
+func (c gateCollector) Collect(out chan<- prometheus.Metric) {
+	switch {
+	case c.gate.Connected():
+		out <- prometheus.MustNewConstMetric(gateDesc, prometheus.GaugeValue, 1)
+	case c.gate.Expected():
+		out <- prometheus.MustNewConstMetric(gateDesc, prometheus.GaugeValue, 0)
+	}
 }
 
 // A podCollector counts the pods by their last outcomes.

@@ -22,7 +22,7 @@ type node struct {
 	backendWhy string
 	// canEnter says that the agent may enter namespaces. Without SYS_ADMIN it leaves that to the plugin.
 	canEnter bool
-	// unprotectable is why PROTECT_RULES has no effect, if it is set.
+	// unprotectable is why rules cannot be protected here. It is nil with PROTECT_RULES=false.
 	unprotectable error
 	watcher       *redirect.Watcher
 }
@@ -43,7 +43,7 @@ func openNode(ctx context.Context, set *settings.Settings) (n *node, err error) 
 	}
 	n.canEnter = n.own.Do(func() error { return nil }) == nil
 	n.backend, n.backendWhy = set.Backend.Choose(ctx, n.hostOrOwn())
-	if set.ProtectRules == settings.On {
+	if set.ProtectRules != settings.Off {
 		n.unprotectable = redirect.TryProtection(ctx, n.backend)
 	}
 	return n, nil
@@ -74,10 +74,18 @@ func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
 	return sandbox.Linux{Pod: &redirect.Pod{
 		NS:       ns,
 		Backend:  n.backend,
-		Protect:  n.set.ProtectRules == settings.On && n.unprotectable == nil,
+		Protect:  n.set.ProtectRules != settings.Off && n.unprotectable == nil,
 		Watcher:  n.watcher,
 		OnChange: onChange,
 	}}
+}
+
+// protectionFault is why rules are not protected although the operator insists on it.
+func (n *node) protectionFault() error {
+	if n.set.ProtectRules != settings.On {
+		return nil
+	}
+	return n.unprotectable
 }
 
 // protection is for the node's status.
@@ -89,6 +97,18 @@ func (n *node) protection() string {
 		return "off: " + oneLine(n.unprotectable)
 	}
 	return "on"
+}
+
+// whyNoGate says what it would take for the agent to run the NRI gate. It is empty if the agent does.
+func (n *node) whyNoGate() string {
+	switch {
+	case n.set.NRI == settings.Off:
+		return "it is switched off by NRI_ENABLED=false"
+	case n.set.NRI == settings.Auto && (n.host == nil || !n.canEnter):
+		// The gate could neither capture a pod, nor tell one on the host's network.
+		return "it needs an agent with SYS_ADMIN and the node's /proc, as in ambient mode or with repair in place"
+	}
+	return ""
 }
 
 // tryBackend returns why the kernel cannot hold the rules that this node's pods need most.

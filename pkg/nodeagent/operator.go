@@ -219,6 +219,7 @@ func (op *operator) status(pods []inspection) *message.NodeStatus {
 		Ambient:    set.Mesh.Ambient,
 		Ztunnels:   op.ztunnel.Connections(),
 		Protection: op.node.protection(),
+		Guards:     op.guards(),
 		Pods:       make([]message.PodStatus, 0, len(pods)),
 	}
 	status.Config, _ = op.installer.State()

@@ -35,7 +35,7 @@ func TestABusyServerIsNotAway(t *testing.T) {
 	if reply := r.server.answer(t.Context(), c); reply.Error == "" {
 		t.Error("a stale cache has let the pod start outside the mesh")
 	}
-	if (gateAgent{r.server}).KnowsEnough(nrigate.Sandbox{Sandbox: c.Sandbox}) {
+	if (gateAgent{server: r.server}).KnowsEnough(nrigate.Sandbox{Sandbox: c.Sandbox}) {
 		t.Error("the gate would let it start")
 	}
 }

@@ -103,14 +103,17 @@ func (r *reconciler) healFromRecord(ctx context.Context, p *pod) {
 	r.reporter.report(p, r.converge(ctx, p, decide.Background))
 }
 
-func (r *reconciler) locate(ctx context.Context, p *pod, trigger decide.Trigger) {
-	plan := r.of(p)
-	subject := sandbox.Subject{
+func (r *reconciler) subject(p *pod) sandbox.Subject {
+	return sandbox.Subject{
 		Namespace:   p.obj.Namespace,
 		Name:        p.obj.Name,
 		IPs:         p.obj.IPs(),
 		CgroupNames: p.obj.CgroupNames,
 	}
+}
+
+func (r *reconciler) locate(ctx context.Context, p *pod, trigger decide.Trigger) {
+	plan, subject := r.of(p), r.subject(p)
 	// A sidecar pod whose validation has failed may have no process left.
 	mayGuess := plan.Capture.Sidecar != nil && trigger != decide.Start && p.obj.DeletionTimestamp == nil
 	if mayGuess && p.slot.Current == nil && failedValidation(r.repair, p.obj) {

@@ -52,7 +52,7 @@ func (a *agent) start(successor *successorWatch) error {
 		a.startLooking()
 	}
 	a.dispatcher.wakeAll()
-	if a.node.set.NRI == settings.On {
+	if a.node.whyNoGate() == "" {
 		a.duty.run(a.gate.Run)
 	}
 	if a.node.set.Untaint != settings.Off {

@@ -5,11 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/containerd/nri/pkg/adaptation"
 	"github.com/containerd/nri/pkg/api"
 
+	"istio-cni/internal/pure/message"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )
@@ -25,14 +29,24 @@ func sandboxOf(p *Pod) *api.PodSandbox {
 		Linux: &api.LinuxPodSandbox{Namespaces: []*api.LinuxNamespace{{Type: "network", Path: p.Netns}}}}
 }
 
+func nameless(p *Pod) *api.PodSandbox {
+	sandbox := sandboxOf(p)
+	sandbox.Linux = nil
+	return sandbox
+}
+
 // startRuntime waits until the gate refuses a pod that does not exist.
 func startRuntime(t *testing.T, n *Node, existing ...*api.PodSandbox) nriRuntime {
+	return startRuntimeAt(t, n, n.Root+"/run/nri/nri.sock", existing...)
+}
+
+func startRuntimeAt(t *testing.T, n *Node, socket string, existing ...*api.PodSandbox) nriRuntime {
+	Must(t, os.MkdirAll(filepath.Dir(socket), 0o755))
 	synchronize := func(ctx context.Context, plugin adaptation.SyncCB) error {
 		_, err := plugin(ctx, existing, nil)
 		return err
 	}
 	update := func(context.Context, []*api.ContainerUpdate) ([]*api.ContainerUpdate, error) { return nil, nil }
-	socket := n.Root + "/run/nri/nri.sock"
 	a, err := adaptation.New("containerd", "2.4.0", synchronize, update, adaptation.WithSocketPath(socket+".behind"),
 		adaptation.WithPluginPath(n.Root+"/none"), adaptation.WithPluginConfigPath(n.Root+"/none"))
 	Must(t, err)
@@ -42,8 +56,9 @@ func startRuntime(t *testing.T, n *Node, existing ...*api.PodSandbox) nriRuntime
 	disconnect := Relay(listener, "unix", socket+".behind")
 	r := nriRuntime{a, func() { disconnect(); a.Stop() }}
 	t.Cleanup(r.crash)
+	missing := &Pod{Namespace: "default", Name: "missing", Netns: "/var/run/netns/missing"}
 	Eventually(t, afterSweep, func() error {
-		return contains(fmt.Sprint(r.create(sandboxOf(&Pod{Namespace: "default", Name: "missing"}))), "has no pod")
+		return contains(fmt.Sprint(r.create(sandboxOf(missing))), "has no pod")
 	})
 	return r
 }
@@ -56,7 +71,7 @@ func (r nriRuntime) create(sandbox *api.PodSandbox) error {
 
 func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
 	n := newNode(t)
-	n.StartAgent(Env{"NRI_ENABLED": "true"})
+	n.StartAgent()
 	older, sidecar := sidecarPod(n, nil), sidecarPod(n, nil)
 	ambient, slow := ambientPod(n), ambientPod(n)
 	plain := plainPod(n)
@@ -81,9 +96,9 @@ func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
 	passes(plain, Free)
 	held(sandboxOf(bad), "excludeOutboundPorts")
 	held(sandboxOf(ambient), "no ztunnel")
-	nameless := sandboxOf(sidecar)
-	nameless.Linux = nil
-	held(nameless, "did not name its network namespace")
+	// containerd 2.3 lists no namespace for a sandbox that an earlier version made.
+	Must(t, r.create(nameless(sidecar)))
+	held(nameless(slow), "did not name its network namespace")
 
 	// The runtime restarts, and the gate comes back.
 	r.crash()
@@ -105,7 +120,7 @@ func TestGateHoldsAPodUntilItIsCaptured(t *testing.T) {
 // A pod that never restarts fails for good if one of its containers is refused.
 func TestGateNeverRefusesAPodThatIsCaptured(t *testing.T) {
 	n := newNode(t)
-	_, z, pod := meshNode(n, Env{"NRI_ENABLED": "true"})
+	_, z, pod := meshNode(n)
 	r := startRuntime(t, n)
 	Must(t, z.Stop())
 	finding(t, n, "ztunnel")
@@ -121,4 +136,46 @@ func TestDoctorLeavesAMultusPodToTheGate(t *testing.T) {
 	finding(t, n, "multus", pod.String())
 	startRuntime(t, n)
 	silent(t, n)
+}
+
+// Istio's chart does not mount the socket, and a runtime may get NRI long after the agent has started.
+func TestGateFindsTheSocketThroughTheHostsRoot(t *testing.T) {
+	n := newNode(t)
+	agent, _, _ := meshNode(n)
+	silent(t, n)
+	Must(t, errors.Join(hasGuard(agent, message.GuardNRI, false)(),
+		Expect(agent.Metric("istio_cni_nri_connected") == -1, "a node without NRI has a series to alert on")))
+
+	r := startRuntimeAt(t, n, n.HostRoot()+"/run/nri/nri.sock")
+	pod := ambientPod(n)
+	Eventually(t, soon, func() error { return r.create(sandboxOf(pod)) })
+	Must(t, errors.Join(pod.Is(Ambient), hasGuard(agent, message.GuardNRI, true)()))
+	r.crash()
+	finding(t, n, "nri")
+}
+
+func TestGateNeverHoldsWhatTheNodeNeedsOrWhatIsOutsideTheMesh(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent()
+	running := plainPod(n).Add().Run()
+	r := startRuntime(t, n)
+	n.CutAPI()
+	unheard, recorded := plainPod(n), plainPod(n)
+
+	static := sandboxOf(unheard)
+	static.Annotations = map[string]string{"kubernetes.io/config.source": "file"}
+	// CRI-O names the host's namespace by a path.
+	onHost := sandboxOf(unheard)
+	onHost.Linux.Namespaces[0].Path = "/proc/1/ns/net"
+	// The plugin reaches the API server, and decides alone.
+	Write(t, n.RunDir+"/sandboxes/"+recorded.UID+".json", JSON(Object{
+		"version": 1, "boot": strings.TrimSpace(Read("/proc/sys/kernel/random/boot_id")),
+		"containerID": recorded.ContainerID,
+	}))
+	for _, sandbox := range []*api.PodSandbox{
+		static, onHost, nameless(unheard), sandboxOf(recorded), sandboxOf(running), nameless(running),
+	} {
+		Must(t, r.create(sandbox))
+	}
+	Must(t, Expect(r.create(sandboxOf(unheard)) != nil, "a pod that may be in the mesh was let through"))
 }

@@ -146,7 +146,7 @@ func TestDropIn(t *testing.T) {
 	Write(t, n.Conflist, strings.Replace(Primary, "pods", "renamed", 1))
 	Must(t, sidecarPod(n, nil).Add().Is(Sidecar))
 
-	n.StartAgent()
+	n.StartAgent(Env{"CNI_DROP_IN": "false"})
 	Must(t, errors.Join(n.Installed(), contains(Read(n.Conflist), "istio-cni")))
 }
 

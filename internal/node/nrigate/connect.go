@@ -11,6 +11,7 @@ import (
 
 	nrilog "github.com/containerd/nri/pkg/log"
 	"github.com/containerd/nri/pkg/stub"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"istio-cni/internal/pure/netconf"
 )
@@ -21,38 +22,54 @@ var errHungUp = errors.New("the runtime closed the connection")
 
 // A Gate keeps a connection to the runtime.
 type Gate struct {
-	Socket string
-	Agent  Agent
-	Log    *slog.Logger
+	// Sockets are the paths by which the runtime's socket may be reached, in order.
+	Sockets []string
+	// Required says that the runtime must have the socket. Otherwise one that never answers is no fault.
+	Required bool
+	Agent    Agent
+	Log      *slog.Logger
 
-	connected atomic.Bool
+	connected, wasConnected atomic.Bool
 }
 
 // Connected reports whether the runtime is asking the gate about its containers.
 func (g *Gate) Connected() bool { return g.connected.Load() }
 
-// Run stays connected until ctx is done.
+// Expected reports that it is a fault if the gate is not connected.
+func (g *Gate) Expected() bool { return g.Required || g.wasConnected.Load() }
+
+// Run stays connected until ctx is done. The socket may appear at any time.
 func (g *Gate) Run(ctx context.Context) {
 	nrilog.Set(libraryLogger{g.Log})
-	complained := false
-	for {
+	logged := false
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		wasConnected, err := g.serve(ctx)
-		if (wasConnected || !complained) && ctx.Err() == nil {
-			g.Log.Warn("NRI gate is not connected, so it holds nothing back; trying again",
-				"socket", g.Socket, "error", err)
-			complained = true
-		}
-		select {
-		case <-ctx.Done():
+		if logged && !wasConnected || ctx.Err() != nil {
 			return
-		case <-time.After(redialPause):
 		}
+		logged = true
+		if g.Expected() {
+			g.Log.Warn("NRI gate is not connected, so it holds nothing back; trying again", "error", err)
+		} else {
+			g.Log.Info("the runtime has no NRI socket; the gate starts if one appears", "error", err)
+		}
+	}, redialPause)
+}
+
+func (g *Gate) dial() (conn net.Conn, failures error) {
+	for _, path := range g.Sockets {
+		conn, err := net.DialTimeout("unix", path, time.Second)
+		if err == nil {
+			return conn, nil
+		}
+		failures = errors.Join(failures, err)
 	}
+	return nil, failures
 }
 
 // serve serves one connection to its end.
 func (g *Gate) serve(ctx context.Context) (wasConnected bool, err error) {
-	conn, err := net.DialTimeout("unix", g.Socket, time.Second)
+	conn, err := g.dial()
 	if err != nil {
 		return false, err
 	}
@@ -74,6 +91,7 @@ func (g *Gate) serve(ctx context.Context) (wasConnected bool, err error) {
 
 	g.Log.Info("NRI gate connected")
 	g.connected.Store(true)
+	g.wasConnected.Store(true)
 	defer g.connected.Store(false)
 	<-open.Done()
 	return true, errHungUp

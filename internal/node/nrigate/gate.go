@@ -24,11 +24,12 @@ const replyMargin = 20 * time.Millisecond
 
 var errUnfinished = errors.New("the agent has not finished capturing it")
 
-// A Sandbox is a pod's sandbox as the runtime describes it.
+// A Sandbox is a pod's sandbox as the runtime describes it. Path is empty if the runtime lists no network
+// namespace, as containerd does for the host's network, and from 2.3 on for a sandbox that is older than that.
 type Sandbox struct {
 	message.Sandbox
-	// HostNetwork says that the runtime lists no network namespace for it.
-	HostNetwork bool
+	// Static says that the kubelet runs the pod from a file or a URL. The control plane may be such pods.
+	Static bool
 }
 
 // Agent is what the gate needs of the node agent.
@@ -78,11 +79,12 @@ func (s *session) RunPodSandbox(_ context.Context, pod *api.PodSandbox) error {
 	return nil
 }
 
-// CreateContainer refuses the container unless its pod is captured or outside the mesh.
+// CreateContainer refuses the container unless its pod is captured, outside the mesh or static.
 func (s *session) CreateContainer(
 	_ context.Context, pod *api.PodSandbox, _ *api.Container,
 ) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
-	if err := s.await(describe(pod)); err != nil {
+	sandbox := describe(pod)
+	if err := s.await(sandbox); err != nil && !sandbox.Static {
 		return nil, nil, fmt.Errorf("istio-cni holds back the pod %s/%s: %w", pod.GetNamespace(), pod.GetName(), err)
 	}
 	return nil, nil, nil
@@ -122,7 +124,9 @@ func (s *session) start(sandbox Sandbox) *attempt {
 }
 
 func describe(pod *api.PodSandbox) Sandbox {
-	sandbox := Sandbox{HostNetwork: true, Sandbox: message.Sandbox{
+	// The kubelet overwrites this annotation on every pod, so no user can forge it.
+	source := pod.GetAnnotations()["kubernetes.io/config.source"]
+	sandbox := Sandbox{Static: source == "file" || source == "http", Sandbox: message.Sandbox{
 		Namespace:   pod.GetNamespace(),
 		Name:        pod.GetName(),
 		UID:         pod.GetUid(),
@@ -130,7 +134,7 @@ func describe(pod *api.PodSandbox) Sandbox {
 	}}
 	for _, namespace := range pod.GetLinux().GetNamespaces() {
 		if namespace.GetType() == "network" {
-			sandbox.HostNetwork, sandbox.Path = false, namespace.GetPath()
+			sandbox.Path = namespace.GetPath()
 		}
 	}
 	return sandbox

@@ -153,22 +153,22 @@ func TestOtherCallsOnlyStartWork(t *testing.T) {
 	})
 }
 
-func TestOnlyASandboxWithNoNetworkNamespaceIsOnTheHostsNetwork(t *testing.T) {
+func TestASandboxIsDescribedByItsNetworkNamespaceAndItsSource(t *testing.T) {
 	ipc := &api.LinuxNamespace{Type: "ipc", Path: "/proc/7/ns/ipc"}
-	for name, c := range map[string]struct {
-		namespaces  []*api.LinuxNamespace
-		path        string
-		hostNetwork bool
+	for source, c := range map[string]struct {
+		namespaces []*api.LinuxNamespace
+		path       string
+		static     bool
 	}{
-		"named":   {[]*api.LinuxNamespace{{Type: "network", Path: "/run/netns/a"}, ipc}, "/run/netns/a", false},
-		"unnamed": {[]*api.LinuxNamespace{{Type: "network"}}, "", false},
-		"none":    {[]*api.LinuxNamespace{ipc}, "", true},
+		"api":  {[]*api.LinuxNamespace{{Type: "network", Path: "/run/netns/a"}, ipc}, "/run/netns/a", false},
+		"file": {[]*api.LinuxNamespace{ipc}, "", true},
 	} {
 		pod := podSandbox("a")
 		pod.Linux = &api.LinuxPodSandbox{Namespaces: c.namespaces}
+		pod.Annotations = map[string]string{"kubernetes.io/config.source": source}
 		named := message.Sandbox{Namespace: "shop", Name: "cart", UID: "uid", ContainerID: "a", Path: c.path}
-		if got := describe(pod); !reflect.DeepEqual(got, Sandbox{named, c.hostNetwork}) {
-			t.Errorf("%s: got %+v", name, got)
+		if got := describe(pod); !reflect.DeepEqual(got, Sandbox{named, c.static}) {
+			t.Errorf("%s: got %+v", source, got)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -90,6 +91,15 @@ func (f *Finder) Open(hostPath string) (*netns.NS, error) {
 		}
 	}
 	return nil, fmt.Errorf("the agent cannot open %s; set cniNetnsDir to its directory", hostPath)
+}
+
+// IsHostNetwork reports whether a path of the host's leads to the host's own namespace. CRI-O makes such a path
+// for each pod on the host's network.
+func (f *Finder) IsHostNetwork(hostPath string) bool {
+	return slices.ContainsFunc(f.localPaths(hostPath), func(path string) bool {
+		id, err := netns.IDOf(path)
+		return err == nil && f.Forbidden(id)
+	})
 }
 
 // Each calls visit once with every pod's namespace that has a process or a mount.

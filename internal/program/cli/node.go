@@ -103,6 +103,13 @@ func writeNode(p *Page, node *message.NodeStatus) {
 		p.Field("ztunnel", "ambient mode is off")
 	}
 	p.Field("Protection", node.Protection)
+	for _, guard := range node.Guards {
+		if guard.On {
+			p.Field("Guard", string(guard.Name)+" is on")
+		} else {
+			p.Field("Guard", fmt.Sprintf("%s is off: %s", guard.Name, guard.Detail))
+		}
+	}
 	p.Field("Caveat", node.Caveats...)
 	p.Gap()
 	p.Row("POD", "MODE", "STATE", "REASON")

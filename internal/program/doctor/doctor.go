@@ -27,6 +27,10 @@ type Facts struct {
 	Unprotectable, ProbeRule error
 
 	APIConnected, ZtunnelReady, GateConnected bool
+	// GateExpected says that the gate is required, or has been connected before.
+	GateExpected bool
+	// DropIn says that our entry is in a drop-in file.
+	DropIn bool
 	// UncalledPods counts the pods that have started without the plugin, if it has never been called.
 	UncalledPods int
 	// Cilium is the data of Cilium's ConfigMap.
@@ -59,7 +63,7 @@ func Judge(facts Facts) []message.Finding {
 	f := findings(slices.Clone(facts.Installer))
 	f.judgeKernel(facts)
 	f.judgePeers(facts)
-	f.judgeCilium(facts.Cilium, facts.Settings)
+	f.judgeCilium(facts)
 	for _, pod := range facts.Pods {
 		f.judgePod(pod, facts)
 	}
@@ -97,7 +101,7 @@ func (f *findings) judgePeers(facts Facts) {
 		f.add("ztunnel", "No ztunnel is connected, so no ambient pod can start here.",
 			"Check that a ztunnel pod runs on this node and mounts the directory of "+set.ZtunnelSocket+".")
 	}
-	if set.NRI == settings.On && !facts.GateConnected {
+	if facts.GateExpected && !facts.GateConnected {
 		f.add("nri", "The NRI gate is not connected to "+set.NRISocket+", so it holds nothing back.",
 			"Turn NRI on in the runtime (it is on from containerd 2.0 and CRI-O 1.30), or turn the gate off.")
 	}
@@ -107,8 +111,9 @@ func (f *findings) judgePeers(facts Facts) {
 	}
 }
 
-func (f *findings) judgeCilium(config map[string]string, set *settings.Settings) {
-	if config["cni-exclusive"] == "true" && set.Install.Chained && set.Install.DropIn != settings.On {
+func (f *findings) judgeCilium(facts Facts) {
+	config, set := facts.Cilium, facts.Settings
+	if config["cni-exclusive"] == "true" && set.Install.Chained && !facts.DropIn {
 		f.add("cilium-exclusive", "Cilium runs in exclusive mode, in which it removes our entry from its config.",
 			"Set cni.exclusive=false in Cilium's chart.")
 	}
@@ -135,7 +140,7 @@ func (f *findings) judgePod(pod Pod, facts Facts) {
 	}
 	if pod.Contested {
 		f.addFor(name, "contested", "Something in "+name+" keeps undoing its rules.",
-			"Stop the program that flushes them, or set protectRules=true.")
+			"Stop the program that changes them. On nftables from Linux 6.9, protectRules keeps it from flushing them.")
 	}
 
 	// A missing ztunnel has a finding of its own.

@@ -40,7 +40,7 @@ func TestJudge(t *testing.T) {
 		"no protection":  {func(f *Facts) { f.Unprotectable = broke }, "protection"},
 		"never called":   {func(f *Facts) { f.UncalledPods = 3 }, "plugin-not-called"},
 		"no API server":  {func(f *Facts) { f.APIConnected = false }, "api-server"},
-		"no gate":        {func(f *Facts) { f.Settings.NRI = settings.On }, "nri"},
+		"no gate":        {func(f *Facts) { f.GateExpected = true }, "nri"},
 		"a failed probe": {func(f *Facts) { f.Probes = []*Probe{{Err: broke}} }, "probe"},
 		"uncaptured":     {func(f *Facts) { f.Pods[0].State = message.Uncaptured }, "pod"},
 		"Multus":         {func(f *Facts) { f.Settings.Install.Chained = false }, "multus"},

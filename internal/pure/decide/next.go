@@ -143,7 +143,8 @@ func (f Facts) ambient() Step {
 
 func (f Facts) sidecar() Step {
 	// A pod that has rules is adopted whatever the repair mode. One that has none is the operator's.
-	if !f.Sandbox.HasRules && !f.Pod.MayRepair && f.Done&Write == 0 {
+	// At the gate it is no repair, since the container has yet to start.
+	if !f.Sandbox.HasRules && !f.Pod.MayRepair && f.Trigger != Gate && f.Done&Write == 0 {
 		switch {
 		case f.needs(Read):
 			return Step{Do: Read}

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
@@ -27,6 +28,12 @@ const (
 	Plugin          = "/opt/cni/bin/" + netconf.Type
 	ServiceAccount  = "/var/run/secrets/kubernetes.io/serviceaccount"
 )
+
+// ThroughHostRoot returns the path by which the agent reaches a path of the host's that it has not mounted.
+func ThroughHostRoot(hostPath string) string {
+	// /var/run is a link to /run, which would lead back into the agent's own container.
+	return filepath.Join(HostRoot, strings.Replace(hostPath, "/var/run/", "/run/", 1))
+}
 
 // Settings are all of the agent's settings.
 type Settings struct {
