@@ -179,6 +179,7 @@ func (r *reconciler) podFacts(p *pod) decide.PodFacts {
 		HasAddress:    len(p.obj.IPs()) > 0 && !p.obj.Spec.HostNetwork,
 		Running:       p.obj.Status.Phase == "Running",
 		Deleting:      p.obj.DeletionTimestamp != nil,
+		NetAdmin:      p.obj.NetAdmin,
 		Annotated:     isAnnotated(p.obj),
 		AnnotationErr: r.reporter.annotationRefusal(p),
 	}
@@ -200,6 +201,7 @@ func (r *reconciler) updateFacts(p *pod, facts *decide.Facts) {
 		return
 	}
 	facts.Sandbox.HasRules = p.slot.Current.HasRules
+	facts.Sandbox.Unwatched = !p.slot.Current.Kernel.Facts().Watched
 	if facts.Mode != mesh.Ambient {
 		return
 	}

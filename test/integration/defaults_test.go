@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"istio-cni/internal/pure/message"
 	. "istio-cni/test/internal/fixture"
@@ -56,4 +57,20 @@ func TestAGuardThatTheNodeCannotCarryIsNoFault(t *testing.T) {
 	silent(t, n)
 	Must(t, errors.Join(Expect(len(pod.Events()) == 0, "the pod has the Events %q", pod.Events()),
 		Expect(!strings.Contains(n.Log(), "level=WARN"), "the log has a warning:\n%s", n.Log())))
+}
+
+// The sweep comes every 8 s, so it cannot heal three flushes in a row this soon.
+func TestAPodThatCanChangeItsLegacyRulesIsPolled(t *testing.T) {
+	subtests(t, map[string]Object{
+		"capability": {"capabilities": Object{"add": []string{"net_admin"}}},
+		"all":        {"capabilities": Object{"add": []string{"ALL"}}},
+	}, func(t *testing.T, n *Node, securityContext Object) {
+		n.StartAgent(Backends["iptables-legacy"])
+		pod := n.NewPod(n.Namespace(false), Spec{Sidecar: true, Proxy: Object{"securityContext": securityContext}})
+		pod.Add().Run()
+		for range 3 {
+			flush(t, pod.NS)
+			Eventually(t, 4*time.Second, is(pod, Sidecar))
+		}
+	})
 }

@@ -49,7 +49,9 @@ func (c *Client) NewCache(log *slog.Logger, labelKeys []string, changed func(uid
 		store:         newStore(k.podChanged),
 		decode: func(data []byte) (*Pod, error) {
 			var pod Pod
-			err := json.Unmarshal(data, &pod)
+			var allowed privileges
+			err := errors.Join(json.Unmarshal(data, &pod), json.Unmarshal(data, &allowed))
+			pod.NetAdmin = allowed.hasNetAdmin()
 			pod.trim()
 			return &pod, err
 		},

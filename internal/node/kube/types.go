@@ -21,6 +21,8 @@ type Pod struct {
 	metav1.ObjectMeta `json:"metadata"`
 	Spec              mesh.PodSpec `json:"spec"`
 	Status            PodStatus    `json:"status"`
+	// NetAdmin says that one of its containers may change its rules.
+	NetAdmin bool `json:"-"`
 }
 
 // PodStatus is part of a pod's status.

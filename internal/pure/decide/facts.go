@@ -109,6 +109,8 @@ type PodFacts struct {
 	AnnotationErr error
 	// SandboxedRuntime is its runtime class, if that has a network stack of its own.
 	SandboxedRuntime string
+	// NetAdmin says that it may change its own rules.
+	NetAdmin bool
 	// MayRepair says that a sidecar pod without rules may be given them where it runs.
 	MayRepair bool
 	// SandboxGone is how long ago its last sandbox ended. It is zero if none has.
@@ -119,6 +121,8 @@ type PodFacts struct {
 type SandboxFacts struct {
 	// HasRules says that it may hold rules of ours or of Istio's.
 	HasRules bool
+	// Unwatched says that the kernel does not report changes to those rules, as on legacy iptables.
+	Unwatched bool
 	// Doubtful says that the runtime seems to have dropped it, so the pod may have another by now.
 	Doubtful bool
 	// Offered is how long ago it was first offered to ztunnel.

@@ -15,6 +15,8 @@ const (
 	// joinWait is how long a running pod's rules wait for ztunnel. The pod loses no connection if
 	// ztunnel listens first, and it gets its rules in any case.
 	joinWait = time.Second
+	// pollInterval heals within a second a pod that changes rules which the kernel does not watch.
+	pollInterval = 500 * time.Millisecond
 	// kubeletLag is the longest that the kubelet takes to report the end of a sandbox.
 	kubeletLag = 30 * time.Second
 )
@@ -49,6 +51,11 @@ func Next(f Facts) Step {
 		step = f.sidecar()
 	default:
 		step = f.outside()
+	}
+	// An agent that knows the pod only from its record cannot tell what the pod may do.
+	mayChangeRules := f.Pod.NetAdmin || f.Pod.Unlisted
+	if f.Done&Write != 0 && f.KernelErr == nil && f.Sandbox.Unwatched && mayChangeRules {
+		step.RetryIn = pollInterval
 	}
 	if step.Do != 0 || step.Problem != nil {
 		return step
