@@ -139,7 +139,7 @@ func randomFacts(r *rand.Rand) Facts {
 		Trigger:    pick(r, Background, Start, Inspect, Add, Check, Del, GC, Gate),
 		Node:       NodeFacts{true, flip()},
 		Pod:        PodFacts{HasAddress: flip(), Running: flip(), Annotated: flip(), MayRepair: flip()},
-		Sandbox:    pick(r, nil, &SandboxFacts{flip(), r.IntN(8) == 0, pick(r, 0, time.Hour)}),
+		Sandbox:    pick(r, nil, &SandboxFacts{HasRules: flip(), Doubtful: r.IntN(8) == 0, Offered: pick(r, 0, time.Hour)}),
 		Mode:       pick(r, mesh.None, mesh.Sidecar, mesh.Ambient),
 		PlanErr:    pick(r, nil, nil, nil, errTest),
 		Drift:      pick(r, rules.InPlace, rules.Missing, rules.Changed, rules.Foreign, rules.Routes),
