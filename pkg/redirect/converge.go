@@ -77,6 +77,7 @@ func (p *pass) round(ctx context.Context) (Drift, error) {
 	}
 	err = p.router.Remove(plan)
 	p.routed, p.pruned = err == nil && p.layout == routing.Ours, err == nil
+	p.loWasDown = p.loWasDown && (err != nil || !p.network.LoIPv6)
 	if plan.ChangesAddresses() {
 		p.networkKnown = false
 	}
@@ -117,7 +118,9 @@ func (p *pass) planRoutingNow() (routing.Plan, error) {
 	if p.routed && p.layout == routing.Ours {
 		return routing.Plan{}, nil
 	}
-	return p.router.Plan(now.routing(p.layout), p.network, routing.OnlyWanted)
+	want := now.routing(p.layout)
+	want.LoWasDown = p.loWasDown
+	return p.router.Plan(want, p.network, routing.OnlyWanted)
 }
 
 func (p *pass) readNetwork() (err error) {
@@ -129,17 +132,28 @@ func (p *pass) readNetwork() (err error) {
 		p.networkKnown, p.routed = false, false
 	}
 	if !p.networkKnown {
-		p.network, err = routing.ReadNetwork()
+		err = p.refreshNetwork()
 	}
 	if err == nil && !p.routed && !p.network.LoIPv6 && p.mode == netfilter.Apply && p.capture != (Capture{}) {
 		// containerd runs the loopback plugin beside the chain, not before it.
 		err = p.router.RaiseLoopback()
 		if err == nil && p.feed.Drain() > 0 {
-			p.network, err = routing.ReadNetwork()
+			err = p.refreshNetwork()
 		}
 	}
 	p.networkKnown = err == nil
 	return err
+}
+
+// refreshNetwork also notices that lo is down, or has been. Runtimes take it down just before DEL.
+func (p *pass) refreshNetwork() error {
+	now, err := routing.ReadNetwork()
+	if err != nil {
+		return err
+	}
+	cameBack := p.network.LoIPv6 && now.LoIPv6Since != p.network.LoIPv6Since
+	p.network, p.loWasDown = now, p.loWasDown || !now.LoIPv6 || cameBack
+	return nil
 }
 
 // dropStaleQueries lets a DNS socket that is in use follow the new rules. TCP connections are left as

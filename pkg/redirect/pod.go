@@ -41,6 +41,8 @@ type Pod struct {
 	network      routing.Network
 	networkKnown bool
 	routed       bool
+	// loWasDown says that lo has been down since the routing was last put right.
+	loWasDown bool
 	// pruned says that no routing is left over from another mode.
 	pruned bool
 	// staleQueries says that the rules have changed, and conntrack has not been brought in line yet.

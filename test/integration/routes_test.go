@@ -130,7 +130,7 @@ func TestSwitchingIPv6OffIsNoDamage(t *testing.T) {
 			return contains(Run(t, s.NS, "", "ip", "-6", "route", "show", "table", "local"), "local ::1 ", both[1].String())
 		})
 		s.expect(verdicts{"app tcp service:80": "15001"})
-		s.apply(redirect.Routes)
+		s.apply(redirect.Outdated)
 		s.expectCaptured()
 		s.remove()
 		s.expectState(pristine)

@@ -30,6 +30,8 @@ type Network struct {
 	IPv6 bool
 	// LoIPv6 says that there is ::1, without which lo takes no IPv6 route.
 	LoIPv6 bool
+	// LoIPv6Since is when ::1 was made, in hundredths of a second since boot. It changes whenever lo comes up.
+	LoIPv6Since uint32
 	// Alias says that there is ::6.
 	Alias bool
 }
@@ -49,7 +51,9 @@ func ReadNetwork() (n Network, err error) {
 		}
 		addr, _ := netip.AddrFromSlice(raw)
 		n.IPv6 = n.IPv6 || addr.Is6()
-		n.LoIPv6 = n.LoIPv6 || addr == netip.IPv6Loopback()
+		if times := attrs.Get(unix.IFA_CACHEINFO); addr == netip.IPv6Loopback() && len(times) >= unix.SizeofIfaCacheinfo {
+			n.LoIPv6, n.LoIPv6Since = true, binary.NativeEndian.Uint32(times[8:])
+		}
 		n.Alias = n.Alias || addr == rules.AliasIPv6
 		if link != loIndex && addr.IsGlobalUnicast() && len(n.Addrs) < maxAddresses {
 			n.Addrs = append(n.Addrs, addr)

@@ -215,6 +215,10 @@ func (s state) drift(p rules.Policy, id int) rules.Drift {
 	return drift
 }
 
+func (s state) hasRuleFor(mark uint32) bool {
+	return slices.ContainsFunc(s.rules, func(r rule) bool { return r.isMesh() && r.mark == mark })
+}
+
 // works reports whether packets with the mark are delivered locally, in any layout.
 func (s state) works(mark uint32) bool {
 	return slices.ContainsFunc(s.rules, func(r rule) bool {

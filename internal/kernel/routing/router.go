@@ -149,6 +149,9 @@ type Want struct {
 	Alias  bool
 	Stack  rules.Stack
 	Layout Layout
+	// LoWasDown says that lo has been down since the routing was last right. The kernel then drops the
+	// IPv6 route and the alias by itself, so their absence is Outdated and no fault.
+	LoWasDown bool
 }
 
 // A Plan is the way to the wanted routing. Add goes before the packet rules are written, and Remove after.
@@ -175,6 +178,9 @@ func (r *Router) Plan(want Want, n Network, scrutiny Scrutiny) (p Plan, err erro
 	p.removeAlias = !want.Alias && n.Alias
 	if p.addAlias {
 		p.Drift = rules.Routes
+		if want.LoWasDown {
+			p.Drift = rules.Outdated
+		}
 	}
 	if want.Policy == (rules.Policy{}) && scrutiny == OnlyWanted {
 		return p, nil
@@ -200,6 +206,9 @@ func (r *Router) Plan(want Want, n Network, scrutiny Scrutiny) (p Plan, err erro
 		c, err := s.plan(policy, want.Layout)
 		if err != nil {
 			return p, err
+		}
+		if f == rules.IPv6 && want.LoWasDown && c.drift == rules.Routes && s.hasRuleFor(policy.Mark) {
+			c.drift = rules.Outdated
 		}
 		p.families[f] = c
 		if p.Drift != rules.Routes && c.drift != rules.InPlace {
@@ -298,8 +307,7 @@ func (r *Router) HasRuleFor(mark uint32) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	isForMark := func(one rule) bool { return one.isMesh() && one.mark == mark }
-	return slices.ContainsFunc(states[rules.IPv4].rules, isForMark), nil
+	return states[rules.IPv4].hasRuleFor(mark), nil
 }
 
 // Delivers reports whether packets with a mark are delivered locally in each family, in any layout.

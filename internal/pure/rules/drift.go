@@ -14,7 +14,8 @@ const (
 	// wanted, it also means that traffic is captured.
 	Foreign Drift = "foreign"
 	// Outdated means that the wanted rules are there and capture, but are due to be written again: an earlier
-	// release wrote them, or they have to move because of what the pod has added or removed.
+	// release wrote them, they have to move because of what the pod has added or removed, or the kernel
+	// dropped their IPv6 route when lo went down.
 	Outdated Drift = "outdated"
 	// Routes means that the rules are right and their routing is not.
 	Routes Drift = "routes"
