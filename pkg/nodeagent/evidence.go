@@ -4,14 +4,11 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"fmt"
 	"slices"
 	"time"
 
-	"istio-cni/internal/kernel/hostprobe"
 	"istio-cni/internal/pure/message"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
 )
 
 // maxBundle limits the rules in a bundle, in bytes.
@@ -63,9 +60,9 @@ func (op *operator) bundle(ctx context.Context) message.Reply {
 		}
 		files[message.RulesFiles+p.name()] = text
 	})
-	if op.node.host != nil && op.node.set.Mesh.Ambient {
-		// No namespace can have this name.
-		files[message.RulesFiles+"_node"] = op.hostRules(ctx)
+	if probes := op.examiner.probes; probes != nil {
+		// No namespace can have this name. The node's other rules and routes are not ours to hand out.
+		files[message.RulesFiles+"_node"] = withFailure(probes.Dump(ctx))
 	}
 	for name, text := range op.installer.Configs() {
 		files[message.ConfigFiles+name] = text
@@ -78,12 +75,6 @@ func (op *operator) bundle(ctx context.Context) message.Reply {
 		History:  op.report(pods),
 		Files:    files,
 	}
-}
-
-func (op *operator) hostRules(ctx context.Context) string {
-	members, err := hostprobe.Members(ctx, op.node.host)
-	reader := redirect.Pod{NS: op.node.host, Backend: op.node.backend}
-	return withFailure(fmt.Sprintln("# the probe rule's addresses:", members), err) + withFailure(reader.Dump(ctx))
 }
 
 func withFailure(text string, err error) string {
