@@ -3,10 +3,12 @@ package nodeagent
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
 	"istio-cni/internal/kernel/hostprobe"
+	"istio-cni/internal/node/sandbox"
 	"istio-cni/internal/pure/decide"
 	"istio-cni/internal/pure/rules"
 	"istio-cni/internal/pure/settings"
@@ -30,7 +32,12 @@ type probeRule struct {
 }
 
 func (n *node) hostRule() *hostprobe.Host {
+	users := slices.Clone(n.set.ProbeUIDs)
+	if kubelet, found := sandbox.KubeletUID(settings.HostProc); found {
+		users = append(users, kubelet)
+	}
 	return &hostprobe.Host{
+		Users:     users,
 		NS:        n.host,
 		Backend:   n.backend,
 		Probe:     n.set.Mesh.Probe,

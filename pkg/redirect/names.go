@@ -41,7 +41,7 @@ const (
 // DefaultProbeSource returns the addresses that Istio uses, which running pods have in their rules.
 func DefaultProbeSource() ProbeSource { return rules.DefaultProbeSource() }
 
-// Host keeps the node's rule that gives its own connections to ambient pods the probe address as
+// Host keeps the node's rule that gives the kubelet's connections to ambient pods the probe address as
 // their source, which the pods let in uncaptured.
 type Host = hostprobe.Host
 

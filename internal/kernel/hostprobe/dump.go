@@ -33,7 +33,7 @@ func (h *Host) Dump(ctx context.Context) (string, error) {
 	if checkErr == nil {
 		fmt.Fprintf(&text, "the probe rule on %s is %s\n", backend, cmp.Or(outcome.Drift, "as wanted"))
 	}
-	fmt.Fprintf(&text, "families %v, sources %v\n", families, h.Probe)
+	fmt.Fprintf(&text, "families %v, sources %v, users %v\n", families, h.Probe, h.users())
 	members, err := Members(ctx, h.NS)
 	for _, addr := range members {
 		fmt.Fprintln(&text, "member", addr)

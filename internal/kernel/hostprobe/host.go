@@ -1,4 +1,4 @@
-// Package hostprobe keeps the node's rule that gives its own connections to ambient pods the probe
+// Package hostprobe keeps the node's rule that gives the kubelet's connections to ambient pods the probe
 // address as their source, which the pods let in uncaptured.
 package hostprobe
 
@@ -27,6 +27,8 @@ type Host struct {
 	Backend rules.Backend
 	Probe   rules.ProbeSource
 	IPv6    bool
+	// Users may probe, besides root, which always may.
+	Users []uint32
 	// LockFile is the node's xtables.lock, which kube-proxy takes too.
 	LockFile string
 	// BranchENI allows the probe routes for EKS pods with security groups, on a node that has such pods.
@@ -57,6 +59,8 @@ type Host struct {
 	families []rules.Family
 	// behind says that an edit failed, so the sets may lack what Set was told.
 	behind bool
+	// handedBack says that the rule covers every user, as Istio's does.
+	handedBack bool
 	// editor writes the nftables sets. Its writes do not wake the watcher.
 	editor       *nft.Conn
 	editorPortID uint32
@@ -189,6 +193,10 @@ func (h *Host) HandBack(ctx context.Context, flavour rules.Backend) error {
 		return errors.New("only iptables can be handed back to Istio")
 	}
 	h.Backend = flavour
+	h.mu.Lock()
+	h.handedBack = true
+	h.mu.Unlock()
+	h.keeper.Invalidate()
 	_, err := h.apply(ctx, flavour)
 	return err
 }

@@ -3,6 +3,7 @@ package hostprobe
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"istio-cni/internal/kernel/netfilter"
@@ -93,9 +94,19 @@ func (h *Host) use(backend rules.Backend, stack rules.Stack) error {
 func (h *Host) build(stack rules.Stack, format rules.Format) *rules.Set {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	set := rules.BuildHost(h.Probe, stack, format)
+	var users []uint32
+	if !h.handedBack {
+		users = h.users()
+	}
+	set := rules.BuildHost(h.Probe, users, stack, format)
 	set.Members = h.members()
 	return set
+}
+
+func (h *Host) users() []uint32 {
+	users := append([]uint32{0}, h.Users...)
+	slices.Sort(users)
+	return slices.Compact(users)
 }
 
 func (h *Host) lockedSync(sync func() (changed bool, err error)) (bool, error) {

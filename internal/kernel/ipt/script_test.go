@@ -69,7 +69,7 @@ func TestScripts(t *testing.T) {
 }
 
 func TestOnTheNodeOurJumpComesFirstAndOtherChainsStay(t *testing.T) {
-	set := rules.BuildHost(rules.DefaultProbeSource(), rules.IPv4Only, rules.Current)
+	set := rules.BuildHost(rules.DefaultProbeSource(), nil, rules.IPv4Only, rules.Current)
 	chains := render(set).chains[rules.IPv4]
 	have := listed(rules.OnHost, set, ":ISTIO_POSTRT - [0:0]", ":ISTIO_OUTPUT - [0:0]",
 		"-A POSTROUTING -j KUBE-POSTROUTING", "-A POSTROUTING -j ISTIO_POSTRT", chains[0].lines)

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"net/netip"
@@ -31,6 +32,10 @@ type Pod struct {
 	UserNamespace bool
 	// NetAdmin says that a container other than Istio's may write firewall rules.
 	NetAdmin bool
+	// NodeUsers are the users that the spec of a pod on the host's network names for its containers.
+	// UnnamedNodeUser says that one of them runs as its image's user, which is not root.
+	NodeUsers       []uint32
+	UnnamedNodeUser bool
 	// AppliedRedirection is the annotation.Redirection of the manifest that kubectl applied.
 	// The agent overwrites the annotation itself.
 	AppliedRedirection string
@@ -53,6 +58,7 @@ type podExtras struct {
 	}
 	Spec struct {
 		HostUsers                  *bool
+		SecurityContext            runAs
 		Containers, InitContainers []privileges
 	}
 	Status struct {
@@ -64,8 +70,25 @@ type podExtras struct {
 type privileges struct {
 	Name            string
 	SecurityContext struct {
+		runAs
 		Privileged   bool
 		Capabilities struct{ Add []string }
+	}
+}
+
+type runAs struct {
+	RunAsUser    *uint32
+	RunAsNonRoot *bool
+}
+
+func (p *Pod) readNodeUsers(ofPod runAs, containers []privileges) {
+	for _, c := range containers {
+		user := cmp.Or(c.SecurityContext.RunAsUser, ofPod.RunAsUser)
+		nonRoot := cmp.Or(c.SecurityContext.RunAsNonRoot, ofPod.RunAsNonRoot)
+		if user != nil && !slices.Contains(p.NodeUsers, *user) {
+			p.NodeUsers = append(p.NodeUsers, *user)
+		}
+		p.UnnamedNodeUser = p.UnnamedNodeUser || user == nil && nonRoot != nil && *nonRoot
 	}
 }
 
@@ -90,6 +113,9 @@ func (p *Pod) UnmarshalJSON(data []byte) error {
 	p.UserNamespace = extras.Spec.HostUsers != nil && !*extras.Spec.HostUsers
 	containers := slices.Concat(extras.Spec.Containers, extras.Spec.InitContainers)
 	p.NetAdmin = slices.ContainsFunc(containers, privileges.mayWriteRules)
+	if p.Spec.HostNetwork {
+		p.readNodeUsers(extras.Spec.SecurityContext, containers)
+	}
 	for _, reported := range extras.Status.PodIPs {
 		// The API server stores some addresses that are none, such as those with leading zeros.
 		if addr, err := netip.ParseAddr(reported.IP); err == nil {

@@ -73,6 +73,11 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 		j.Notes, backends = append(j.Notes, "the connection stays within the client"), nil
 	}
 
+	if slices.ContainsFunc(backends, func(r Reached) bool { return r.FromItsNode && r.Pod.Mode == mesh.Ambient }) {
+		j.Notes = append(j.Notes, "from an ambient pod's own node, only root, the kubelet's user and those in "+
+			"HOST_PROBE_UIDS pass ztunnel; this takes --uid 0 for one of them, and any other for none")
+	}
+
 	byName := func(a, b Reached) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	}
@@ -99,8 +104,8 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 // arrival returns the client's connection as the backend sees it.
 func (r Reached) arrival(conn rules.Connection) rules.Connection {
 	arriving := rules.Connection{Inbound: true, UDP: conn.UDP, From: conn.From, To: r.To}
-	if ambient := r.Pod.Capture.Ambient; ambient != nil && r.FromItsNode && !conn.UDP {
-		// The node's probe rule takes every local socket for the kubelet's.
+	if ambient := r.Pod.Capture.Ambient; ambient != nil && r.FromItsNode && !conn.UDP && conn.UID == 0 {
+		// The node's probe rule takes root's sockets for the kubelet's.
 		arriving.From = ambient.Probe.IPv4
 		if r.To.Addr().Is6() {
 			arriving.From = ambient.Probe.IPv6

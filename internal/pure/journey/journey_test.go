@@ -131,4 +131,9 @@ func TestConnectionsThatNeverReachTheServersProxy(t *testing.T) {
 			t.Errorf("from its own node: %t; it lands as %+v", fromItsNode, got)
 		}
 	}
+	backend.FromItsNode = true
+	j := Follow(onHost, rules.Connection{UID: 101}, route, []Reached{backend})
+	if got := j.Servers[0].Connection; got.Port != InboundPort {
+		t.Errorf("from another user of its own node, it lands as %+v", got)
+	}
 }

@@ -21,6 +21,7 @@ func (c *checker) checkPods() (meshPods int) {
 		}
 		plan, err := c.Plan(pod)
 		c.checkMembership(pod, plan)
+		c.checkNodeUsers(pod)
 		if plan.Mode == mesh.None {
 			continue
 		}
@@ -61,6 +62,25 @@ func (c *checker) checkMembership(pod *cluster.Pod, plan mesh.Plan) {
 	case plan.Mode == mesh.None && injection.Done(&pod.Pod) && mode == "NONE":
 		c.differences.addPod(pod, "interception-mode",
 			"has the interception mode NONE, which Istio's plugin refuses. It would start with no rules.", nothingToDo)
+	}
+}
+
+// checkNodeUsers names a pod on the host's network that the node's probe rule would not cover.
+func (c *checker) checkNodeUsers(pod *cluster.Pod) {
+	set := c.Install.Settings
+	var users []string
+	for _, uid := range pod.NodeUsers {
+		if uid != 0 && !slices.Contains(set.ProbeUIDs, uid) {
+			users = append(users, fmt.Sprint("uid ", uid))
+		}
+	}
+	if pod.UnnamedNodeUser {
+		users = append(users, "its image's user")
+	}
+	if set.Mesh.Ambient && len(users) > 0 && !pod.Finished() {
+		c.differences.addPod(pod, "host-network", "runs on the host's network as "+strings.Join(users, " and ")+
+			". Its connections to ambient pods on its own node would go through ztunnel, where policy applies.",
+			"If it calls such pods, allow that in their policies, or add its uid to HOST_PROBE_UIDS.")
 	}
 }
 

@@ -67,6 +67,8 @@ func TestWhatOnlyDiffers(t *testing.T) {
 		"runtime class gvisor":        sidecar("", clustertest.Pod{Spec: "runtimeClassName: gvisor"}),
 		"NAT rules of its own": sidecar("",
 			clustertest.Pod{Spec: "initContainers: [{name: vpn, securityContext: {privileged: true}}]"}),
+		"host's network as uid 101": {Variables: `AMBIENT_ENABLED: "true"`,
+			Pod: clustertest.Pod{Spec: "hostNetwork: true, securityContext: {runAsUser: 101}"}},
 		"MYSTERY is not a setting": {Variables: "MYSTERY: x"},
 		"names several scopes":     {Variables: `LOG_OUTPUT_LEVEL: "a:info,b:debug"`},
 		"turns the NRI gate on":    {Variables: `CHAINED_CNI_PLUGIN: "false"`},
@@ -86,6 +88,13 @@ func TestAnOrdinaryPodIsNotMentioned(t *testing.T) {
 		got := Run(c.Snapshot(t), "v1.34.1", target)
 		if !got.Ready || got.MeshPods != 1 || mentions(got.Differences, "shop/cart") {
 			t.Errorf("%+v gives %+v", c, got)
+		}
+	}
+	for _, uid := range []string{"0", "101"} {
+		c := setup{Variables: `AMBIENT_ENABLED: "true", HOST_PROBE_UIDS: "101"`,
+			Pod: clustertest.Pod{Spec: "hostNetwork: true, securityContext: {runAsUser: " + uid + "}"}}
+		if got := Run(c.Snapshot(t), "v1.34.1", target); mentions(got.Differences, "shop/cart") {
+			t.Errorf("a pod that may probe as uid %s gives %+v", uid, got)
 		}
 	}
 }

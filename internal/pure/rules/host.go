@@ -1,12 +1,22 @@
 package rules
 
-// BuildHost returns the node's rule, which gives its own connections to ambient pods the probe
-// address as their source. The caller sets Members.
-func BuildHost(probe ProbeSource, stack Stack, format Format) *Set {
+// BuildHost returns the node's rule, which gives these users' connections to ambient pods the probe
+// address as their source. With no users it covers every local socket, as Istio's does on iptables.
+// The caller sets Members.
+func BuildHost(probe ProbeSource, users []uint32, stack Stack, format Format) *Set {
 	set := &Set{Format: format, Scope: OnHost}
+	var senders []Cond
+	for _, uid := range users {
+		senders = append(senders, ByUID(uid).Cond)
+	}
+	if len(senders) == 0 {
+		senders = []Cond{fromLocalSocket}
+	}
 	for _, f := range stack.Families() {
 		action := Action{Verb: SourceNAT, Addr: probe.of(f)}
-		set.Chain(NATPost, f).Add("health probes of ambient pods", action, TCP, fromLocalSocket, toEnrolledPod)
+		for _, sender := range senders {
+			set.Chain(NATPost, f).Add("health probes of ambient pods", action, TCP, sender, toEnrolledPod)
+		}
 	}
 	return set
 }

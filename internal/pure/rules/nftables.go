@@ -143,6 +143,9 @@ func (t *NftTable) spell(s *Set, r *NftRule) {
 }
 
 func (t *NftTable) memberSet(f Family, members []netip.Addr) *NftSet {
+	if at := slices.IndexFunc(t.Sets, func(s *NftSet) bool { return s.Name == NftMemberSet(f) }); at >= 0 {
+		return t.Sets[at]
+	}
 	list := Cond{Field: EnrolledPod, Prefixes: disjoint(hosts(members))}.forFamily(f)
 	set := &NftSet{Name: NftMemberSet(f), Type: nftAddressType(f), List: list}
 	t.Sets = append(t.Sets, set)
