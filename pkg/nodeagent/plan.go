@@ -87,7 +87,7 @@ func (pl planner) decide(in planInputs) plan {
 func keepFixed(current plan, in planInputs) plan {
 	fixed := in.withFamily(in.fixed)
 	kept := plan{Plan: current.Plan}
-	kept.edited = !reflect.DeepEqual(in.withFamily(current.Capture.Sidecar), fixed)
+	kept.edited = current.Capture.Sidecar == nil || !sameButForFamilies(*current.Capture.Sidecar, *fixed)
 	if current.Mode != mesh.Sidecar {
 		kept.Plan = mesh.Plan{Mode: mesh.Sidecar, Reason: "it had a sidecar when its sandbox was made"}
 	} else if kept.edited {
@@ -95,6 +95,12 @@ func keepFixed(current plan, in planInputs) plan {
 	}
 	kept.Capture = rules.Capture{Sidecar: fixed}
 	return kept
+}
+
+// sameButForFamilies leaves out what the sandbox's addresses decide, which no edit of a pod can change.
+func sameButForFamilies(a, b rules.Sidecar) bool {
+	a.DualStack, a.ResetIPv6 = b.DualStack, b.ResetIPv6
+	return reflect.DeepEqual(a, b)
 }
 
 // withFamily keeps an IPv6-only pod captured when it gains an IPv4 address, such as a tunnel's.

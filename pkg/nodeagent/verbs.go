@@ -15,6 +15,7 @@ import (
 	"istio-cni/internal/pure/message"
 	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/redirect"
 )
 
 var noDescriptor = decline("the sandbox's descriptor did not reach the agent")
@@ -74,7 +75,7 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 
 	entry := record.Record{
 		Sandbox:        c.Sandbox,
-		Sidecar:        plan.Capture.Sidecar,
+		Sidecar:        fixedSidecar(ctx, c, plan.Capture, trigger),
 		Ambient:        plan.Mode == mesh.Ambient,
 		AmbientCapture: plan.Capture.Ambient,
 		Writer:         version.Version,
@@ -90,6 +91,18 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 	}
 	r.reporter.report(p, o)
 	return reply
+}
+
+// fixedSidecar returns the sidecar capture that the call's sandbox keeps for life, or nil.
+func fixedSidecar(ctx context.Context, c *call, planned redirect.Capture, trigger decide.Trigger) *redirect.Sidecar {
+	fixed := redirect.ForNewSandbox(c.ns, planned, c.Sandbox.IPs)
+	if fixed.ResetsIPv6() && trigger == decide.Gate {
+		// The gate also sees a container restart in a running pod, which keeps the rules that it has.
+		if captures, _ := (&redirect.Pod{NS: c.ns}).Captures(ctx, planned); captures {
+			return planned.Sidecar
+		}
+	}
+	return fixed.Sidecar
 }
 
 func replyTo(p *pod, o outcome) message.Reply {

@@ -67,6 +67,7 @@ func (c *call) addAlone(ns *netns.NS, noAgent error) error {
 			"%s is an ambient pod, which needs the agent. Check the %s pod on this node (%v)",
 			c.podName(), netconf.DaemonSet, noAgent)
 	case mesh.Sidecar:
+		plan.Capture = redirect.ForNewSandbox(ns, plan.Capture, c.sandbox.IPs)
 		if err := c.program(ns, plan.Capture); err != nil {
 			return err
 		}

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"istio-cni/internal/kernel/netfilter"
+	"istio-cni/internal/kernel/netns"
 	"istio-cni/internal/kernel/routing"
 	"istio-cni/internal/pure/rules"
 )
@@ -25,6 +26,23 @@ func (p *Pod) HasAmbientRouting() (found bool, err error) {
 		return err
 	})
 	return found, err
+}
+
+// ForNewSandbox returns c with what the sandbox's addresses decide, as rules.Capture.ForSandbox says.
+func ForNewSandbox(ns *netns.NS, c Capture, assigned []netip.Addr) Capture {
+	if c.Sidecar == nil || c.Sidecar.DualStack {
+		return c
+	}
+	var byInterface map[string][]netip.Addr
+	// If the namespace cannot be read, the assigned addresses decide, and Apply reports the cause.
+	_ = ns.Do(func() error {
+		network, err := routing.ReadNetwork()
+		if err == nil && slices.ContainsFunc(network.Addrs, netip.Addr.Is6) {
+			byInterface, err = network.ByInterface()
+		}
+		return err
+	})
+	return c.ForSandbox(assigned, byInterface)
 }
 
 // reader returns a Keeper for looking, which leaves the Pod's own as it is. Any back end can look at all.
@@ -55,7 +73,7 @@ func (p *Pod) Captures(ctx context.Context, c Capture) (captures bool, err error
 		if !captures || policy == (rules.Policy{}) {
 			return err
 		}
-		families := slices.DeleteFunc(t.stack.Families(), func(f rules.Family) bool {
+		families := slices.DeleteFunc(t.proxied().Families(), func(f rules.Family) bool {
 			return !slices.ContainsFunc(network.Addrs, func(a netip.Addr) bool { return rules.FamilyOf(a) == f })
 		})
 		var router routing.Router

@@ -43,8 +43,16 @@ func (t target) goal() netfilter.Goal {
 
 func (t target) routing(layout routing.Layout) routing.Want {
 	policy := rules.PolicyOf(t.capture)
-	alias := t.capture.Sidecar != nil && t.stack == rules.DualStack
-	return routing.Want{Policy: policy, Alias: alias, Stack: t.stack, Layout: layout}
+	alias := t.capture.Sidecar != nil && t.proxied() == rules.DualStack
+	return routing.Want{Policy: policy, Alias: alias, Stack: t.proxied(), Layout: layout}
+}
+
+// proxied returns the families whose traffic goes to the proxy.
+func (t target) proxied() rules.Stack {
+	if t.capture.ResetsIPv6() {
+		return rules.IPv4Only
+	}
+	return t.stack
 }
 
 // Most pods of a node have one of a few small captures. Their rules are built and rendered once.

@@ -112,7 +112,7 @@ func TestAHealthyStartIsQuiet(t *testing.T) {
 	n := newNode(t)
 	agent, _, ambient := meshNode(n, Env{"LOG_AS_JSON": "true"})
 	sidecar := sidecarPod(n, nil).Add().Run()
-	half := n.NewPod(sidecar.Namespace, Spec{Sidecar: true, Families: dualStack}).Add()
+	half := n.NewPod(sidecar.Namespace, Spec{Sidecar: true, Families: []int{6, 4}}).Add()
 	Eventually(t, soon, hasEvent(half, "PartlyCaptured", "ISTIO_DUAL_STACK=true"))
 	for _, pod := range []*Pod{ambient, sidecar} {
 		lines := regexp.MustCompile(`(?m)^.*"`+pod.String()+`".*$`).FindAllString(n.Log(), -1)

@@ -26,6 +26,8 @@ const (
 type Network struct {
 	// Addrs are routable, and not on lo.
 	Addrs []netip.Addr
+	// links has the index of each one's interface.
+	links []int
 	// IPv6 says that there is any IPv6 address at all.
 	IPv6 bool
 	// LoIPv6 says that there is ::1, without which lo takes no IPv6 route.
@@ -56,7 +58,7 @@ func ReadNetwork() (n Network, err error) {
 		}
 		n.Alias = n.Alias || addr == rules.AliasIPv6
 		if link != loIndex && addr.IsGlobalUnicast() && len(n.Addrs) < maxAddresses {
-			n.Addrs = append(n.Addrs, addr)
+			n.Addrs, n.links = append(n.Addrs, addr), append(n.links, int(link))
 		}
 		return nil
 	})
@@ -64,6 +66,23 @@ func ReadNetwork() (n Network, err error) {
 		return Network{}, fmt.Errorf("listing addresses: %w", err)
 	}
 	return n, nil
+}
+
+// ByInterface returns Addrs by the name of their interface.
+func (n Network) ByInterface() (map[string][]netip.Addr, error) {
+	links, err := net.Interfaces()
+	if err != nil {
+		return nil, fmt.Errorf("listing interfaces: %w", err)
+	}
+	byName := map[string][]netip.Addr{}
+	for _, link := range links {
+		for i, addr := range n.Addrs {
+			if n.links[i] == link.Index {
+				byName[link.Name] = append(byName[link.Name], addr)
+			}
+		}
+	}
+	return byName, nil
 }
 
 // AddrOf converts an address from the netlink library.

@@ -276,6 +276,7 @@ var landings = map[uint16]string{
 	journey.OutboundPort: "15001, the proxy's outbound port",
 	journey.InboundPort:  "15006, the proxy's inbound port",
 	journey.DNSPort:      "15053, the proxy's DNS port",
+	rules.ResetPort:      "nothing: the connection is reset",
 }
 
 // LandsOn is the label of a pod's verdict, which says how sure that is.

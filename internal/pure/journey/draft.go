@@ -27,6 +27,7 @@ type Draft struct {
 // Explain says what would become of the pod, and of the connection unless that is nil.
 func (d Draft) Explain(conn *rules.Connection) End {
 	plan, injectedFor, err := d.plan(d.NamespaceLabels)
+	plan.Capture = plan.Capture.ForSandbox(d.Addresses, nil)
 	pod := message.Explanation{Capture: plan.Capture, Addresses: d.Addresses, Annotations: d.Pod.Annotations}
 	pod.PodStatus = message.PodStatus{
 		Namespace: d.Pod.Namespace, Name: d.Pod.Name, Mode: plan.Mode, Reason: plan.Reason, Warnings: plan.Warnings,

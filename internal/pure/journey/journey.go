@@ -68,6 +68,9 @@ func Follow(client message.Explanation, conn rules.Connection, route Route, back
 		j.Notes = append(j.Notes, "the client's proxy may answer the query itself")
 	}
 
+	if j.Client.Connection != nil && j.Client.Connection.Port == rules.ResetPort {
+		j.Notes, backends = append(j.Notes, "the connection never leaves the client"), nil
+	}
 	if !viaProxy && len(backends) > 0 && slices.Contains(client.Addresses, route.To.Addr()) {
 		// It never arrives from outside, so no inbound rule sees it.
 		j.Notes, backends = append(j.Notes, "the connection stays within the client"), nil

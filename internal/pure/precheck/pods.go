@@ -119,11 +119,17 @@ func (c *checker) checkSidecar(pod *cluster.Pod, plan mesh.Plan) {
 	dualStack := slices.ContainsFunc(pod.IPs, netip.Addr.Is4) && slices.ContainsFunc(pod.IPs, netip.Addr.Is6)
 	if dualStack && !plan.Capture.Sidecar.DualStack {
 		const problem = "is dual-stack, and its proxy lacks " + annotation.ProxyDualStack + ". "
-		const fix = "Turn dual-stack on in Istio's mesh config, and restart the pod."
+		fix := "Turn dual-stack on in Istio's mesh config, and restart the pod."
+		outcome := "Its IPv6 stays uncaptured, now with a Warning event."
+		if plan.Capture.ForSandbox(pod.IPs, nil).ResetsIPv6() {
+			outcome += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
+			fix += " Or exclude those peers' ports or ranges."
+		}
 		if native != nil && *native {
-			c.blockers.addPod(pod, "dual-stack", problem+"Istio captures its IPv6 on nftables, and we would not.", fix)
+			c.blockers.addPod(pod, "dual-stack",
+				problem+"Istio captures its IPv6 on nftables, and we would not. "+outcome, fix)
 		} else {
-			c.differences.addPod(pod, "dual-stack", problem+"Its IPv6 stays uncaptured, now with a Warning event.", fix)
+			c.differences.addPod(pod, "dual-stack", problem+outcome, fix)
 		}
 	}
 	if pod.UserNamespace {

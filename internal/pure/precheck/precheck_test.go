@@ -64,6 +64,7 @@ func TestWhatOnlyDiffers(t *testing.T) {
 		"Istio's plugin refuses that": annotated(traffic + `excludeInboundPorts: "80, 90-95"`),
 		"has a wildcard":              annotated(traffic + `excludeInterfaces: "net+"`),
 		"IPv6 stays uncaptured":       sidecar("", clustertest.Pod{Status: twoIPs}),
+		"TCP over IPv6 is reset":      sidecar("", clustertest.Pod{Status: twoIPs}),
 		"runtime class gvisor":        sidecar("", clustertest.Pod{Spec: "runtimeClassName: gvisor"}),
 		"NAT rules of its own": sidecar("",
 			clustertest.Pod{Spec: "initContainers: [{name: vpn, securityContext: {privileged: true}}]"}),

@@ -24,6 +24,8 @@ type Sidecar struct {
 	DNS         bool   `json:"dns,omitempty"`
 	DualStack   bool   `json:"dualStack,omitempty"`
 	DropInvalid bool   `json:"dropInvalid,omitempty"`
+	// ResetIPv6 resets the IPv6 connections that DualStack would capture. ForSandbox sets it.
+	ResetIPv6 bool `json:"resetIPv6,omitempty"`
 
 	// AllInbound captures every port but the excluded ones. Otherwise just InboundPorts are captured.
 	AllInbound          bool        `json:"allInbound,omitempty"`
@@ -77,7 +79,7 @@ func (p ProbeSource) of(f Family) netip.Addr {
 	return p.IPv4
 }
 
-// MissesIPv6 reports whether a pod with these addresses has IPv6 traffic that is not captured.
+// MissesIPv6 reports whether a pod with these addresses has IPv6 traffic that goes past its proxy.
 func (c Capture) MissesIPv6(addrs []netip.Addr) bool {
 	return c != Capture{} && slices.ContainsFunc(addrs, netip.Addr.Is6) && StackOf(c, addrs) == IPv4Only
 }
@@ -90,7 +92,7 @@ func StackOf(c Capture, addrs []netip.Addr) Stack {
 	switch {
 	case c.Ambient != nil && c.Ambient.IPv6:
 		return DualStack
-	case c.Sidecar != nil && (c.Sidecar.DualStack || onlyIPv6):
+	case c.Sidecar != nil && (c.Sidecar.DualStack || c.Sidecar.ResetIPv6 || onlyIPv6):
 		return DualStack
 	}
 	return IPv4Only
@@ -101,6 +103,8 @@ func Build(c Capture, stack Stack, format Format) *Set {
 	set := &Set{Format: format}
 	for _, f := range stack.Families() {
 		switch {
+		case f == IPv6 && c.ResetsIPv6():
+			c.Sidecar.resetIPv6(set)
 		case c.Sidecar != nil:
 			c.Sidecar.build(set, f)
 		case c.Ambient != nil:

@@ -99,11 +99,15 @@ func (s *Sidecar) outbound(out Chain) {
 	}
 }
 
-func (s *Sidecar) inbound(in Chain) {
-	why := annotation.VirtualInterfaces
+func (s *Sidecar) whyGuests() string {
 	if s.Kubevirt {
-		why = annotation.KubevirtInterfaces
+		return annotation.KubevirtInterfaces
 	}
+	return annotation.VirtualInterfaces
+}
+
+func (s *Sidecar) inbound(in Chain) {
+	why := s.whyGuests()
 	if len(s.VirtualInterfaces) > 0 {
 		fromGuest := ArrivesOn(s.VirtualInterfaces)
 		in.Redirect(why, outboundPort, TCP, fromGuest, ToRanges(s.OutboundRanges))

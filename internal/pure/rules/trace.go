@@ -22,7 +22,7 @@ type Connection struct {
 
 // Verdict says where a connection lands.
 type Verdict struct {
-	// Port is the proxy's port, or 0 if the connection goes to its target.
+	// Port is the proxy's port, ResetPort, or 0 if the connection goes to its target.
 	Port uint16 `json:"port"`
 	// Rule is the deciding rule in words, if there is one.
 	Rule string `json:"rule,omitempty"`

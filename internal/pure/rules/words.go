@@ -84,6 +84,9 @@ func (a Action) words() string {
 	case Drop:
 		return "drop"
 	case Redirect:
+		if a.Port == ResetPort {
+			return fmt.Sprint("reset, by a redirect to the closed port ", a.Port)
+		}
 		return fmt.Sprint("redirect to port ", a.Port)
 	case TProxy:
 		return fmt.Sprint("hand to port ", a.Port, " by TPROXY")
