@@ -39,6 +39,10 @@ func (a *agent) exit(successor *successorWatch) error {
 	facts.AlwaysUninstall, facts.Displaced = a.node.set.AlwaysUninstall, a.dispatcher.displaced()
 
 	departure, why := decide.Exit(facts)
+	if departure != decide.Stay {
+		// This comes first, since an uninstall is about to take the agent's role away.
+		a.untaintOnLeaving(ctx)
+	}
 	switch departure {
 	case decide.HandBack:
 		a.log.Info("handing the node back in the form that Istio knows", "why", why)

@@ -3,26 +3,77 @@ package nodeagent
 import (
 	"context"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"istio-cni/internal/pure/settings"
+	"istio-cni/internal/pure/taint"
 )
 
-const notReadyTaint = "cni.istio.io/not-ready"
+const (
+	readinessPoll = 200 * time.Millisecond
+	untaintRetry  = 2 * time.Second
+	// untaintResync is for a taint that comes back, as it does when the kubelet registers the node again.
+	untaintResync = 30 * time.Second
+	// untaintPatience gives istiod time to remove Istio's taint, and a new role time to take effect.
+	untaintPatience = 20 * time.Second
+)
 
 // untaint lets pods onto the node once the plugin would hold them. It does not wait for ztunnel, which
-// may need istiod, which may need the taint gone. It keeps looking, since the taint may come back.
+// may need istiod, which may need the taint gone.
 func (a *agent) untaint(ctx context.Context) {
+	keys := taint.All(a.node.set.UntaintKey)
+	var failingSince time.Time
+	var warned, mayPatch bool
 	for pause := time.Duration(0); sleep(ctx, pause); {
 		if a.health.unready() != nil {
-			pause = 200 * time.Millisecond
+			pause = readinessPoll
 			continue
 		}
-		removed, err := a.api.Untaint(ctx, notReadyTaint)
-		pause = 30 * time.Second
+		pause = untaintResync
+		found, err := a.api.Untaint(ctx, keys)
 		if err != nil {
-			a.log.Warn("cannot remove the node's taint", "taint", notReadyTaint, "error", err)
-			pause = 2 * time.Second
+			if failingSince.IsZero() {
+				failingSince = time.Now()
+			}
+			overdue := time.Since(failingSince) >= untaintPatience
+			if !overdue || !apierrors.IsForbidden(err) {
+				pause = untaintRetry
+			}
+			if overdue && len(found) > 0 && !warned {
+				a.log.Warn("cannot remove the node's start-up taint, so new pods stay off it", "taints", found, "error", err)
+				warned = true
+			}
+			continue
 		}
-		if removed {
-			a.log.Info("removed the node's taint", "taint", notReadyTaint)
+		failingSince, warned = time.Time{}, false
+		if len(found) > 0 {
+			a.log.Info("removed the node's start-up taint", "taints", found)
+			mayPatch = true
 		}
+		if !mayPatch && a.node.set.Untaint == settings.Auto {
+			// Istio's chart grants no patch, and then there is nothing to watch for.
+			if mayPatch, err = a.api.MayPatchNode(ctx); err == nil && !mayPatch {
+				a.log.Debug("the agent's role cannot patch nodes, so it leaves start-up taints to others")
+				return
+			}
+		}
+	}
+}
+
+// untaintOnLeaving removes the taints that no later agent would. Istio's is left to istiod.
+func (a *agent) untaintOnLeaving(ctx context.Context) {
+	if a.node.set.Untaint == settings.Off {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	found, err := a.api.Untaint(ctx, taint.Own(a.node.set.UntaintKey))
+	switch {
+	case len(found) == 0:
+	case err != nil:
+		a.log.Warn("the node keeps its start-up taint; remove it with kubectl taint", "taints", found, "error", err)
+	default:
+		a.log.Info("removed the node's start-up taint", "taints", found)
 	}
 }

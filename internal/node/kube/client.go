@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -175,27 +174,4 @@ func (c *Client) Warn(ctx context.Context, pod PodRef, reason, message string, a
 		"firstTimestamp": metav1.NewTime(at),
 		"lastTimestamp":  metav1.NewTime(at),
 	})
-}
-
-// Untaint removes the taints with this key from this node, and reports whether there were any.
-func (c *Client) Untaint(ctx context.Context, key string) (removed bool, err error) {
-	node, err := c.Node(ctx)
-	if err != nil {
-		return false, err
-	}
-	var patch []document
-	for i, taint := range slices.Backward(node.Spec.Taints) {
-		if taint.Key != key {
-			continue
-		}
-		// The test makes the patch fail if the taints have moved since we read them.
-		path := fmt.Sprint("/spec/taints/", i)
-		patch = append(patch, document{"op": "test", "path": path + "/key", "value": key})
-		patch = append(patch, document{"op": "remove", "path": path})
-	}
-	if len(patch) == 0 {
-		return false, nil
-	}
-	err = send(ctx, c.rest.Patch(types.JSONPatchType).Resource("nodes").Name(c.node), patch)
-	return err == nil, err
 }

@@ -208,8 +208,8 @@ func TestWhatTheDaemonSetMeansForTheNode(t *testing.T) {
 		t.Errorf("a missing DaemonSet is %v", got)
 	}
 
-	removed, err := client.Untaint(t.Context(), "draining")
-	if !removed || err != nil || !server.Wrote(`"op":"test"`, `{"op":"remove","path":"/spec/taints/2"}`) {
+	found, err := client.Untaint(t.Context(), []string{"draining"})
+	if len(found) == 0 || err != nil || !server.Wrote(`"op":"test"`, `{"op":"remove","path":"/spec/taints/2"}`) {
 		t.Errorf("the taint was not removed by its place: %v", err)
 	}
 }
