@@ -99,7 +99,7 @@ func TestChartOnEachPlatform(t *testing.T) {
 	const ambient, k3s = "--set profile=ambient,global.platform=", "/var/lib/rancher/k3s/"
 	for _, c := range []chartCase{
 		chartWith("", `"AMBIENT_ENABLED":"false"`, `"path":"/etc/cni/net.d"`, `"path":"/opt/cni/bin"`,
-			"!NATIVE_NFTABLES", "!ztunnel", "!nri-socket", `!"patch"`, `!"delete"`, "!ResourceQuota", "!viewer"),
+			"!NATIVE_NFTABLES", "!ztunnel", "!NRI_ENABLED", "!pods/status", `!"delete"`, "!ResourceQuota", "!viewer"),
 		chartWith(ambient+"k3s", `"AMBIENT_ENABLED":"true"`, k3s+"agent/etc/cni/net.d", k3s+"data/cni",
 			"/var/run/ztunnel", "pods/status"),
 		chartWith(ambient+"k3d", k3s+"agent/etc/cni/net.d", `"path":"/bin"`),
@@ -139,24 +139,48 @@ func TestChartAsksOnlyForWhatItsSettingsNeed(t *testing.T) {
 	t.Parallel()
 	const gate, noGate, shared = `"NRI_ENABLED":"true"`, `"NRI_ENABLED":"false"`, "HostToContainer"
 	checkRendered(t, "",
-		chartWith("", "!"+shared, noGate, `"resources":["runtimeclasses"],"verbs":["get"]`),
-		chartWith("--set profile=ambient", shared, noGate, "!/var/run/nri"),
-		chartWith("--set repair.enabled=false", "!/host/proc", "!SYS_PTRACE"),
+		chartWith("", "!"+shared, "!NRI_ENABLED", `"path":"/var/run/nri","type":"DirectoryOrCreate"`,
+			"tolerate-missing-nri", `"resources":["runtimeclasses"],"verbs":["get"]`),
+		chartWith("--set profile=ambient", shared, "!NRI_ENABLED", "/var/run/nri"),
+		chartWith("--set env.NRI_ENABLED=0", noGate, "!/var/run/nri", "!tolerate-missing-nri"),
+		chartWith("--set repair.enabled=false", "/host/proc", "!"+shared),
+		chartWith("--set repair.enabled=false,nri.enabled=false", "!/host/proc", "!SYS_PTRACE"),
 		chartWith("--set repair.enabled=false,nri.enabled=true", shared),
 		chartWith("--set repair.repairPods=false,repair.deletePods=true", `"verbs":["delete"]`),
-		chartWith("--set untaintNode=true", `"resources":["nodes"],"verbs":["get","patch"]`),
+		chartWith("", `"resources":["nodes"],"verbs":["get","patch"]`, "istio-cni-untaint"),
+		chartWith("--set untaintNode=false", `!"patch"`, "!AdmissionPolicy"),
 
 		chartWith("--set profile=ambient,provider=multus", gate, `"path":"/var/run/nri"`, "tolerate-missing-nri"),
 		chartWith("--set env.AMBIENT_ENABLED=true,env.CHAINED_CNI_PLUGIN=false", gate),
 		chartWith("--set profile=ambient,provider=multus,nri.enabled=false", noGate, "!/var/run/nri"),
-		chartWith("--set provider=multus", noGate),
+		chartWith("--set provider=multus", "!NRI_ENABLED"),
+	)
+}
+
+func TestChartTaintsNewNodesWhereItCan(t *testing.T) {
+	t.Parallel()
+	const policy, mark, ambient = `"kind":"MutatingAdmissionPolicy"`, "startup-taint-image", "--set profile=ambient"
+	const stable = "--api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy "
+	checkRendered(t, "",
+		chartWith(servesPolicy+ambient, `v1beta1",`+policy, mark, `"tolerations":[{"operator":"Exists"}]`),
+		chartWith(servesPolicy+stable+ambient, `v1",`+policy, "!v1beta1"),
+		chartWith(ambient, "!"+policy, "!"+mark),
+		chartWith(stable, "!"+policy, "!"+mark),
+		chartWith(stable+ambient+",env.UNTAINT_NODE=false", "!"+policy, "!"+mark),
+		chartWith(stable+ambient+",uninstaller.enabled=true", "!"+policy),
+		chartWith(stable+ambient+",hub=docker.io/istio", "!"+policy, "!"+mark),
+		chartWith(ambient+",tolerations=null,untaintKey=a/b",
+			`{"key":"`+startupTaint+`","operator":"Exists"}`, `{"key":"a/b","operator":"Exists"}`),
 	)
 }
 
 func TestChartPassesOnItsSettings(t *testing.T) {
 	t.Parallel()
 	checkRendered(t, "",
-		chartWith("", `"PROTECT_RULES":"false"`, `"AMBIENT_POD_EXCLUSIONS":"false"`, `"INSPECT_PORT":"15016"`,
+		chartWith("", "!PROTECT_RULES", "!CNI_DROP_IN", "!UNTAINT_", "!HOST_PROBE_UIDS"),
+		chartWith("--set dropIn=false,env.PROTECT_RULES=F,untaintKey=a/b,ambient.hostProbeUIDs={1000,4000000000}",
+			`"CNI_DROP_IN":"false"`, `"PROTECT_RULES":"false"`, `"UNTAINT_KEY":"a/b"`, `_UIDS":"1000,4000000000"`),
+		chartWith("", `"AMBIENT_POD_EXCLUSIONS":"false"`, `"INSPECT_PORT":"15016"`,
 			`{"name":"POD_NAME","valueFrom":{"fieldRef":{"apiVersion":"v1","fieldPath":"metadata.name"}}}`,
 			`"livenessProbe":{"failureThreshold":6,"httpGet":{"path":"/healthz","port":8000}`),
 		chartWith("--set protectRules=true,ambient.podExclusions=true",
@@ -192,8 +216,8 @@ func TestChartSetsOnlyVariablesThatTheAgentReads(t *testing.T) {
 func TestChartsViewerOnlyReads(t *testing.T) {
 	t.Parallel()
 	checkRendered(t, "", chartWith("--set viewer.enabled=true -s templates/viewer.yaml",
-		`"resources":["pods/portforward"],"verbs":["get","create"]`,
-		"!pods/exec", "!secrets", `!"*"`, `!"patch"`, `!"update"`, `!"delete"`, "!Binding"))
+		`"resources":["*/portforward"],"verbs":["get","create"]`,
+		"!pods/exec", "!secrets", `!"*"`, `!"patch"`, `!"update"`, `!"delete"`, "!RoleBinding"))
 }
 
 func TestChartsUninstallerTakesTheAgentsPlace(t *testing.T) {

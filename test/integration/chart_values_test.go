@@ -54,14 +54,17 @@ func TestChartReadsIstiosValuesAsIstioDoes(t *testing.T) {
 func TestChartRefusesValuesThatCannotWork(t *testing.T) {
 	t.Parallel()
 	for values, cause := range map[string]string{
-		"global.platform=k4s":       "microk8s",
-		"cni.global.platform=k4s":   "microk8s",
-		"cni.chained=maybe":         "chained",
-		"cniBinDir=bin":             "cniBinDir",
-		"inspect.port=70000":        "port",
-		"logging.level=cni:loud":    `logging.level: "cni:loud" is no log level`,
-		"env.LOG_OUTPUT_LEVEL=loud": "env.LOG_OUTPUT_LEVEL",
-		"env.NATIVE_NFTABLES=yes":   "neither true nor false",
+		"global.platform=k4s":        "microk8s",
+		"cni.global.platform=k4s":    "microk8s",
+		"cni.chained=maybe":          "chained",
+		"cniBinDir=bin":              "cniBinDir",
+		"untaintKey=a/b/c":           "not the key of a taint",
+		"ambient.hostProbeUIDs={me}": "hostProbeUIDs",
+		"env.CNI_DROP_IN=yes":        "neither true nor false",
+		"inspect.port=70000":         "port",
+		"logging.level=cni:loud":     `logging.level: "cni:loud" is no log level`,
+		"env.LOG_OUTPUT_LEVEL=loud":  "env.LOG_OUTPUT_LEVEL",
+		"env.NATIVE_NFTABLES=yes":    "neither true nor false",
 		"ambient.enablementSelectors[0].podSelector.matchLabel.a=b": "matchLabel",
 		"dropIn=true,chained=false":                                 "dropIn=true needs",
 		"metrics.podMonitor=true,metrics.host=127.0.0.1":            "metrics.podMonitor needs",
@@ -171,7 +174,8 @@ func TestChartReadsReleasedValuesAsTheReleaseDid(t *testing.T) {
 		"ambient.enabled=true,ambient.shareHostNetworkNamespace=true,nri.enabled=true,dropIn=true",
 		"cni.ambient.enabled=true,cni.resources.limits.memory=1Gi,global.nativeNftables=false",
 	} {
-		flags := "-f " + releasedChart + "/values.yaml --set " + edits
+		// The release's null turned the gate off, but for ambient mode under Multus.
+		flags := "-f " + releasedChart + "/values.yaml --set nri.enabled=false," + edits
 		was, is := renderedSetup(t, releasedChart, flags), renderedSetup(t, chart, flags)
 		Must(t, Expect(len(was.Variables) > 0 && len(was.Pod.Containers) > 0, "%s: the release has no agent", edits))
 		for _, name := range slices.Sorted(maps.Keys(was.Variables)) {

@@ -54,19 +54,24 @@ excludeNamespaces: null  # [kube-system]
 # Leave the primary config alone, and keep a copy with our entry ahead of it.
 istioOwnedCNIConfig: null          # false
 istioOwnedCNIConfigFileName: null  # 02-istio-cni.conflist
-# Put our entry in a drop-in file. Needs containerd 2.1 or CRI-O 1.33.
-dropIn: false
 # false leaves no credential on the node, and holds all new pods while the agent is away.
 writeKubeconfig: true
-# Remove the taint cni.istio.io/not-ready once the plugin is in the chain. Grants patch on nodes.
-untaintNode: false
-# Let nothing in a pod flush or edit its rules. Needs nftables and Linux 6.9.
-protectRules: false
 
+# The guards. A null turns a guard on wherever the node or the cluster can carry it. true or false forces it.
+
+# Put our entry in a drop-in file. Needs containerd 2.1 or, if forced, CRI-O 1.33.
+dropIn: null
+# Let nothing in a pod flush or edit its rules. Needs nftables and Linux 6.9.
+protectRules: null
+# Remove a node's start-up taints once the plugin is in the chain. In ambient mode, also add one to each
+# new node, if the cluster serves MutatingAdmissionPolicy.
+untaintNode: null
+# The key of that taint. By default, one that the node's autoscaler takes for a start-up taint.
+untaintKey: null
 # Hold back a mesh pod's containers until it is captured. The NRI socket gives control of every
 # container on the node.
 nri:
-  enabled: null  # true in ambient mode with a standalone config
+  enabled: null  # forced on in ambient mode with a standalone config
   socketDir: /var/run/nri
 
 ambient:
@@ -76,6 +81,8 @@ ambient:
   dnsCapture: null  # true
   ipv6: null        # true
   shareHostNetworkNamespace: null  # false
+  # The uids, besides root's and the kubelet's, whose connections from the node pass ztunnel.
+  hostProbeUIDs: null  # []
   # Honour the traffic.sidecar.istio.io/exclude* annotations of ambient pods. Whoever can annotate a
   # pod can then step around the mesh's policies.
   podExclusions: false
@@ -137,6 +144,7 @@ resources:
 resourceQuotas:
   enabled: null  # true on GKE outside kube-system
   pods: null     # 5000
+# The agent also tolerates the start-up taints that it removes.
 tolerations:
   - operator: Exists
 affinity: {}

@@ -7,9 +7,10 @@ used:
     global, hub, image, inspect, istioOwnedCNIConfig, istioOwnedCNIConfigFileName, logging, metrics, nodeSelector, nri,
     platform, podAnnotations, podLabels, profile, protectRules, provider, pullPolicy, repair, resourceQuotas,
     resources, revision, seLinuxOptions, seccompProfile, tag, terminationGracePeriodSeconds, tolerations, uninstaller,
-    untaintNode, updateStrategy, viewer, writeKubeconfig]
+    untaintKey, untaintNode, updateStrategy, viewer, writeKubeconfig]
   ambient: [
-    dnsCapture, enabled, enablementSelectors, ipv6, podExclusions, releasePodsOnUninstall, shareHostNetworkNamespace]
+    dnsCapture, enabled, enablementSelectors, hostProbeUIDs, ipv6, podExclusions, releasePodsOnUninstall,
+    shareHostNetworkNamespace]
   cilium: [probePolicy]
   global: [
     defaultResources, hub, imagePullPolicy, imagePullSecrets, logAsJson, logging, nativeNftables, networkPolicy,

@@ -14,6 +14,12 @@
 {{- if and (eq ($env.CNI_DROP_IN | default "") "true") (or (eq $env.ISTIO_OWNED_CNI_CONFIG "true") (eq $env.CHAINED_CNI_PLUGIN "false")) }}
   {{- fail "dropIn=true needs chained=true and istioOwnedCNIConfig=false" }}
 {{- end }}
+{{- $taintKey := $env.UNTAINT_KEY | default "" | trim }}
+{{- $dnsLabel := `[a-z0-9]([-a-z0-9]*[a-z0-9])?` }}
+{{- $qualifiedName := printf `^(%s(\.%s)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$` $dnsLabel $dnsLabel }}
+{{- if and $taintKey (not (regexMatch $qualifiedName $taintKey)) }}
+  {{- fail (printf "untaintKey or env.UNTAINT_KEY: %q is not the key of a taint, such as example.com/mesh" $taintKey) }}
+{{- end }}
 {{- end }}
 
 {{/* Takes a key and its log level, and says what is wrong with that, if anything. */}}
@@ -74,6 +80,11 @@
   {{- if not (has false (list .Values.chained $prefixed.chained $copied.chained)) }}
 - provider=multus writes a standalone config here, where Istio's chart joins the primary. Set chained to say which.
   {{- end }}
+{{- end }}
+{{- with (include "istio-cni.taint" . | fromYaml).blockers }}
+- New nodes get no start-up taint, since it would keep these DaemonSets off them: {{ join ", " . }}.
+  Give them the toleration {operator: Exists, effect: NoSchedule}, and upgrade again. If a node and the agent
+  can start without them, set untaintNode=true.
 {{- end }}
 {{- if and $v.hostNetwork (not $v.ambient.enabled) }}
 - ambient.shareHostNetworkNamespace puts the agent on the node's network, although ambient mode is off.

@@ -25,6 +25,7 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
   "ISTIO_OWNED_CNI_CONFIG_FILENAME" $v.istioOwnedCNIConfigFileName
   "WRITE_KUBECONFIG" $v.writeKubeconfig
   "UNTAINT_NODE" $v.untaintNode
+  "UNTAINT_KEY" $v.untaintKey
   "NRI_ENABLED" $v.nri.enabled
   "MONITORING_HOST" $v.metrics.host
   "MONITORING_PORT" $v.metrics.port
@@ -41,10 +42,18 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
 {{- if kindIs "slice" $v.ambient.enablementSelectors }}
   {{- $_ := set $env "AMBIENT_ENABLEMENT_SELECTOR" (toYaml $v.ambient.enablementSelectors) }}
 {{- end }}
+{{- with $v.ambient.hostProbeUIDs }}
+  {{- $uids := list }}
+  {{- range . }}
+    {{- $uids = append $uids (include "istio-cni.text" .) }}
+  {{- end }}
+  {{- $_ := set $env "HOST_PROBE_UIDS" (join "," $uids) }}
+{{- end }}
+{{- $unsetSwitches := list "NATIVE_NFTABLES" "NRI_ENABLED" "CNI_DROP_IN" "PROTECT_RULES" "UNTAINT_NODE" }}
 {{- range $name, $value := $v.env }}
   {{- /* The templates compare a switch as text, so each of the agent's spellings becomes the usual one. */}}
   {{- $text := toString $value | trim }}
-  {{- $isSwitch := or (kindIs "bool" (get $env $name)) (has $name (list "NATIVE_NFTABLES" "NRI_ENABLED")) }}
+  {{- $isSwitch := or (kindIs "bool" (get $env $name)) (has $name $unsetSwitches) }}
   {{- if and $isSwitch (not (kindIs "invalid" $value)) $text }}
     {{- if not (regexMatch "^(1|t|T|true|True|TRUE|0|f|F|false|False|FALSE)$" $text) }}
       {{- fail (printf "env.%s: %q is neither true nor false" $name $text) }}
@@ -54,8 +63,9 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
   {{- $_ := set $env $name $value }}
 {{- end }}
 {{- /* Nothing lists a standalone config among an ambient pod's networks, so only the gate captures it in time. */}}
-{{- $needsGate := and (eq (toString $env.AMBIENT_ENABLED) "true") (eq (toString $env.CHAINED_CNI_PLUGIN) "false") }}
-{{- include "istio-cni.fill" (list $env (dict "NRI_ENABLED" $needsGate)) }}
+{{- if and (eq (toString $env.AMBIENT_ENABLED) "true") (eq (toString $env.CHAINED_CNI_PLUGIN) "false") }}
+  {{- include "istio-cni.fill" (list $env (dict "NRI_ENABLED" true)) }}
+{{- end }}
 {{- range $name, $value := $env }}
 {{- if not (kindIs "invalid" $value) }}
 {{ quote $name }}: {{ include "istio-cni.text" $value | quote }}

@@ -1,20 +1,24 @@
 {{/* What the agent's pod and the uninstaller's have in common. */}}
 
-{{/* The fields of the pod's spec that say where and as whom it runs. Takes the values. */}}
+{{/* The fields of the pod's spec that say where and as whom it runs. */}}
 {{- define "istio-cni.placement" -}}
+{{- $v := include "istio-cni.values" . | fromYaml -}}
 serviceAccountName: istio-cni
 enableServiceLinks: false
 priorityClassName: system-node-critical
-{{- with .global.imagePullSecrets }}
+{{- with $v.global.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ kindIs "string" . | ternary (dict "name" .) . | dig "name" "" | quote }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick . "nodeSelector" "affinity" "tolerations" }}
+{{- range $key, $value := pick $v "nodeSelector" "affinity" }}
 {{- with $value }}
 {{ $key }}: {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- end }}
+{{- with include "istio-cni.tolerations" . | fromYamlArray }}
+tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 

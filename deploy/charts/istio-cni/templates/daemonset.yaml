@@ -3,9 +3,13 @@
 {{- if and $v.namespaced (not $v.uninstaller.enabled) }}
 {{- include "istio-cni.refuseBadSettings" . }}
 {{- $ambient := eq $env.AMBIENT_ENABLED "true" }}
-{{- $nri := eq $env.NRI_ENABLED "true" }}
-{{- $proc := or $ambient (and (ne $env.REPAIR_ENABLED "false") (ne $env.REPAIR_REPAIR_PODS "false")) }}
-{{- /* The gate opens a new sandbox by its path, which it can also reach through the node's /proc. */}}
+{{- $nri := ne (toString $env.NRI_ENABLED) "false" }}
+{{- $repairs := and (ne $env.REPAIR_ENABLED "false") (ne $env.REPAIR_REPAIR_PODS "false") }}
+{{- /*
+The gate opens a new sandbox by its path, through mount propagation or the node's /proc. A runtime refuses to start a
+container with propagation from a mount that is not shared, so a gate that is on by default takes /proc.
+*/}}
+{{- $proc := or $ambient $repairs (and $nri (ne (toString $env.NRI_ENABLED) "true")) }}
 {{- $shared := or $ambient (and $nri (not $proc)) }}
 {{- $needs := dict "v" $v "env" $env "proc" $proc "ztunnel" $ambient "nri" $nri "shared" $shared }}
 {{- $health := $env.HEALTH_PORT | default 8000 | int }}
@@ -32,6 +36,11 @@ metadata:
   name: istio-cni-node
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml $labels | nindent 4 }}
+  {{- if (include "istio-cni.taint" . | fromYaml).apiVersion }}
+  annotations:
+    # The policy in taint.yaml acts only while the DaemonSet runs this image.
+    cni.istio.io/startup-taint-image: {{ (include "istio-cni.container" . | fromYaml).image | quote }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -42,7 +51,7 @@ spec:
       labels: {{- include "istio-cni.podLabels" (list . "istio-cni-node") | nindent 8 }}
       annotations: {{- mergeOverwrite $annotations $v.podAnnotations | toYaml | nindent 8 }}
     spec:
-      {{- include "istio-cni.placement" $v | nindent 6 }}
+      {{- include "istio-cni.placement" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ int $v.terminationGracePeriodSeconds }}
       {{- if $v.hostNetwork }}
       hostNetwork: true

@@ -1,6 +1,7 @@
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $env := include "istio-cni.env" . | fromYaml }}
 {{- $repair := and (eq $env.REPAIR_ENABLED "true") (ne $env.REPAIR_REPAIR_PODS "true") }}
+{{- $untaints := (include "istio-cni.taint" . | fromYaml).removes }}
 {{- if $v.namespaced }}
 apiVersion: v1
 kind: ServiceAccount
@@ -19,7 +20,7 @@ metadata:
 # docs/security.md gives the reason for each rule.
 rules:
   - {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if eq $env.UNTAINT_NODE "true" }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if $untaints }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}

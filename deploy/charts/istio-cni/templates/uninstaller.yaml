@@ -21,7 +21,7 @@ spec:
         checksum/config: {{ include "istio-cni.env" . | sha256sum | quote }}
         tolerate-missing-nri-plugins.noderesource.dev: "true"
     spec:
-      {{- include "istio-cni.placement" $v | nindent 6 }}
+      {{- include "istio-cni.placement" . | nindent 6 }}
       automountServiceAccountToken: false
       # A dead agent's plugin lets no other kind of pod start.
       hostNetwork: true
