@@ -3,6 +3,7 @@ package fleet
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -56,7 +57,13 @@ func (s *session) findings(status survey.Status) ([]survey.Folded, error) {
 	if err != nil {
 		return nil, err
 	}
+	chosen := query{group: coreGroup, resource: "nodes", fields: fieldIs("metadata.name", s.node)}
+	nodes, err := list[cluster.Node](s.ctx, s.api, chosen, nil)
+	if err != nil {
+		return nil, err
+	}
 	findings := survey.Findings(status, answers, s.scope)
+	findings = survey.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
 	return survey.Fold(append(findings, intent.Check(&s.snapshot, webhooks, s.scope)...)), nil
 }
 

@@ -3,6 +3,7 @@ package fleet
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -32,6 +33,7 @@ func statusCommand(g *globals) *cobra.Command {
 		}
 		write := func(p *cli.Page) {
 			writeNodes(p, status.Nodes)
+			writeMissingGuards(p, status.Nodes)
 			writePods(p, status.Pods, *all)
 			p.Gap()
 			p.Line("%s", summary(status))
@@ -63,7 +65,7 @@ func answering(status survey.Status) (nodes []string) {
 }
 
 func writeNodes(p *cli.Page, nodes []survey.Node) {
-	p.Row("NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "NOTES")
+	p.Row("NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "GUARDS", "NOTES")
 	for _, node := range nodes {
 		captured := fmt.Sprintf("%d/%d", node.Captured, node.MeshPods)
 		if node.Health == survey.Unknown {
@@ -72,7 +74,39 @@ func writeNodes(p *cli.Page, nodes []survey.Node) {
 		notes := slices.Concat([]string{node.Problem, node.Protection}, node.Caveats)
 		notes = slices.DeleteFunc(notes, func(note string) bool { return note == "" })
 		p.Row(node.Name, node.Health, cmp.Or(node.Version, "-"), cmp.Or(node.Backend, "-"), captured,
-			strings.Join(notes, "; "))
+			cmp.Or(guardsOn(node), "-"), strings.Join(notes, "; "))
+	}
+}
+
+func guardsOn(node survey.Node) string {
+	var names []string
+	for _, guard := range node.Guards {
+		if guard.On {
+			names = append(names, string(guard.Name))
+		}
+	}
+	return strings.Join(names, ",")
+}
+
+// writeMissingGuards says what it would take to get the guards that are off, once for each distinct text.
+func writeMissingGuards(p *cli.Page, nodes []survey.Node) {
+	lacking := map[message.Guard][]string{}
+	for _, node := range nodes {
+		for _, guard := range node.Guards {
+			if !guard.On && guard.Detail != "" {
+				lacking[guard] = append(lacking[guard], node.Name)
+			}
+		}
+	}
+	if len(lacking) == 0 {
+		return
+	}
+	p.Gap()
+	byText := func(a, b message.Guard) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Detail, b.Detail))
+	}
+	for _, guard := range slices.SortedFunc(maps.Keys(lacking), byText) {
+		p.Line("No %s guard on %s: %s", guard.Name, firstFew(lacking[guard]), guard.Detail)
 	}
 }
 

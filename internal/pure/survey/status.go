@@ -73,6 +73,8 @@ type Node struct {
 	Caveats    []string `json:"caveats,omitempty"`
 	MeshPods   int      `json:"meshPods"`
 	Captured   int      `json:"captured"`
+	// Guards that are off do not count against Health.
+	Guards []message.Guard `json:"guards,omitempty"`
 }
 
 // Pod is one pod's line.
@@ -148,7 +150,7 @@ func statusOfNode(snapshot *cluster.Snapshot, answer Answer, expected []*cluster
 		node = Node{
 			Name: answer.Node, Health: Healthy, Problem: NodeProblem(reported), Version: reported.Version,
 			Backend: string(reported.Backend), Ambient: reported.Ambient, Ztunnels: reported.Ztunnels,
-			Protection: reported.Protection, Caveats: reported.Caveats,
+			Protection: reported.Protection, Caveats: reported.Caveats, Guards: guards(&snapshot.Install, reported),
 		}
 	}
 
