@@ -80,9 +80,9 @@ func (c *checker) checkBehaviour(s *settings.Settings) {
 		c.differences.add("repair", "A sidecar pod that starts without rules would be repaired at once, not after its "+
 			"validation fails.", nothingToDo)
 	}
-	if s.Mesh.Ambient && !s.Install.Chained && s.NRI == settings.Off {
-		c.differences.add("multus", "Under Multus, our chart turns the NRI gate on in ambient mode, so that no ambient "+
-			"pod starts uncaptured. The agent then mounts the runtime's NRI socket.",
-			"Turn NRI on in the runtime, or set nri.enabled=false.")
+	if s.Mesh.Ambient && !s.Install.Chained && s.NRI != settings.Off {
+		c.differences.add("multus", "Under Multus, an ambient pod can miss the plugin. The agent turns the NRI gate on "+
+			"where the runtime has NRI, so that no such pod starts uncaptured.",
+			"Turn NRI on in the runtime.")
 	}
 }
