@@ -2,8 +2,11 @@ package redirect
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"istio-cni/internal/kernel/conntrack"
 	"istio-cni/internal/kernel/netfilter"
@@ -38,7 +41,7 @@ func (p *pass) run(ctx context.Context) (first Drift, err error) {
 			return first, err
 		}
 		if p.router.Writes == 0 || p.feed.Drain() == p.router.Writes {
-			return first, p.dropStaleQueries()
+			return first, errors.Join(p.dropStaleQueries(), p.endEscaped())
 		}
 		p.networkKnown, p.routed = false, false
 	}
@@ -58,6 +61,7 @@ func (p *pass) round(ctx context.Context) (Drift, error) {
 	}
 	outcome, err := p.keeper.Converge(ctx, p.target.goal(), p.mode)
 	drift := combine(outcome.Drift, plan.Drift)
+	p.escaped = p.escaped || outcome.Wrote && p.hadGap(outcome)
 	if err != nil {
 		return drift, err
 	}
@@ -66,6 +70,7 @@ func (p *pass) round(ctx context.Context) (Drift, error) {
 		return drift, nil
 	}
 
+	p.applied = p.target
 	isFresh := outcome.Pristine && outcome.Wrote
 	movedOnly := p.layout == routing.Istios || outcome.Drift == InPlace || outcome.Drift == Outdated
 	p.staleQueries = p.staleQueries || outcome.Wrote && !isFresh && !movedOnly
@@ -156,26 +161,32 @@ func (p *pass) refreshNetwork() error {
 	return nil
 }
 
-// dropStaleQueries lets a DNS socket that is in use follow the new rules. TCP connections are left as
-// they are, since they could only be broken.
+// dropStaleQueries lets a DNS socket that is in use follow the new rules.
 func (p *pass) dropStaleQueries() error {
 	if !p.staleQueries || p.mode == netfilter.Check {
 		return nil
 	}
 	var set *rules.Set
-	err := conntrack.DropQueries(func(q conntrack.Query) bool {
+	err := conntrack.Drop(func(q conntrack.Entry) bool {
+		if q.Protocol != unix.IPPROTO_UDP || q.To.Port() != 53 {
+			return false
+		}
 		if set == nil {
 			set = p.target.build(p.target.stack, rules.Current)
 		}
 		return isStale(q, set, p.network.Addrs)
 	})
+	if errors.Is(err, errors.ErrUnsupported) {
+		// Capture works without it.
+		err = nil
+	}
 	p.staleQueries = err != nil
 	return err
 }
 
 // isStale picks the queries that the rules once redirected and now would not, or the other way round.
 // It leaves alone those of the proxy and of guests, and those that the pod's own NAT has taken.
-func isStale(q conntrack.Query, set *rules.Set, addrs []netip.Addr) bool {
+func isStale(q conntrack.Entry, set *rules.Set, addrs []netip.Addr) bool {
 	redirected := q.Lands.Port() == rules.DNSProxyPort && q.Lands.Addr().IsLoopback()
 	direct := q.Lands == q.To && slices.Contains(addrs, q.From.Addr())
 	if q.Zone == rules.UpstreamZone || !redirected && !direct {

@@ -47,6 +47,10 @@ type Pod struct {
 	pruned bool
 	// staleQueries says that the rules have changed, and conntrack has not been brought in line yet.
 	staleQueries bool
+	// applied is the target whose rules were last in place.
+	applied target
+	// escaped says that the rules have had a gap, whose connections have not been ended yet.
+	escaped bool
 }
 
 // Facts describe a pod's rules.
@@ -76,7 +80,7 @@ func (p *Pod) Close() {
 	p.alarm.Close()
 	p.keeper.Close()
 	p.feed.Close()
-	p.feed, p.target = nil, target{}
+	p.feed, p.target, p.applied = nil, target{}, target{}
 	p.watched, p.networkKnown, p.routed, p.pruned = false, false, false, false
 }
 
@@ -101,7 +105,8 @@ func (p *Pod) Check(ctx context.Context, c Capture) (Drift, error) {
 }
 
 // Apply makes the namespace capture as c says, and returns what it had to put right. It replaces
-// whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone.
+// whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone. If the rules
+// were missing or altered, it ends the TCP connections that went past the proxy.
 func (p *Pod) Apply(ctx context.Context, c Capture) (Drift, error) {
 	return p.converge(ctx, request{c, netfilter.Apply, routing.Ours})
 }

@@ -64,47 +64,6 @@ func TestOtherConntrackEntriesSurviveAChangeOfRules(t *testing.T) {
 	}, "ambient", "sidecar")
 }
 
-// Conntrack takes the next packet of a connection that it has never seen for the first.
-func TestAConnectionFromBeforeCaptureIsResetUnlessItWasTracked(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
-		for tracked, want := range map[bool]string{false: "reset", true: "carries on"} {
-			s := newSubject(t, n, backend, "ambient")
-			if tracked {
-				s.trackConnections()
-			}
-			var outbound, inbound []*Client
-			s.eachFamily(func(probe *Probe, _ int) {
-				outbound = append(outbound, probe.Dial(probe.Flow("app tcp service:80")))
-				inbound = append(inbound, probe.Dial(probe.Flow("remote tcp pod:80")))
-			})
-			s.apply(redirect.Missing)
-			for i, family := range dualStack {
-				s.expectVerdict(family, "an outbound connection", outbound[i].Fate(), want)
-				s.expectVerdict(family, "an inbound connection", inbound[i].Fate(), want)
-			}
-		}
-	})
-}
-
-func TestAConnectionFromAGapIsResetUnlessItWasTracked(t *testing.T) {
-	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
-		s.eachFamily(func(probe *Probe, family int) {
-			for tracked, want := range map[bool]string{false: "reset", true: "carries on"} {
-				captured := probe.Dial(probe.Flow("app tcp service:80"))
-				flush(t, s.NS)
-				if tracked {
-					s.trackConnections()
-				}
-				escaped := probe.Dial(probe.Flow("app tcp service:80"))
-				s.apply(redirect.Missing)
-				s.expectVerdict(family, "a captured connection that was silent in the gap", captured.Fate(), "carries on")
-				s.expectVerdict(family, "a connection from the gap", escaped.Fate(), want)
-			}
-		})
-	}, "sidecar")
-}
-
 func TestQueriesOfTheApplicationAndTheProxyDoNotCollide(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		s.apply(redirect.Missing)

@@ -1,4 +1,4 @@
-// Package conntrack drops the tracking entries of DNS sockets. A NAT decision lives in such an entry, so
+// Package conntrack drops and adds tracking entries. A NAT decision lives in such an entry, so
 // a socket in use would keep its old fate for as long as it sends, whatever the rules say by then.
 package conntrack
 
@@ -22,17 +22,18 @@ const maxDropped = 1 << 16
 // tupleZone is CTA_TUPLE_ZONE, which the netlink library lacks.
 const tupleZone = 3
 
-// A Query is the entry of a UDP socket that sends to port 53.
-type Query struct {
-	Zone uint16
-	From netip.AddrPort
-	// To is where the socket sends, and Lands where NAT has that go.
-	To, Lands netip.AddrPort
+// An Entry is what conntrack remembers of a connection.
+type Entry struct {
+	Protocol uint8
+	Zone     uint16
+	Mark     uint32
+	// From and To are the ends as the client sees them. Seen and Lands are the same after NAT.
+	From, To, Seen, Lands netip.AddrPort
 }
 
-// DropQueries drops the stale queries of the calling thread's namespace. It reads the entries as a
-// stream, where vishvananda/netlink would hold them all.
-func DropQueries(stale func(Query) bool) error {
+// Drop drops the stale entries of the calling thread's namespace. It reads the entries as a stream, where
+// vishvananda/netlink would hold them all. Without nf_conntrack_netlink it gives errors.ErrUnsupported.
+func Drop(stale func(Entry) bool) error {
 	// Listing walks the whole node's table, which takes milliseconds.
 	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
 	if err == nil && string(count) == "0\n" {
@@ -43,15 +44,13 @@ func DropQueries(stale func(Query) bool) error {
 	var deletions [][]byte
 	err = socket.Read(message(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC), func(body []byte) error {
 		attrs := nlsock.Attrs(body[4:])
-		query, isQuery := queryOf(attrs)
-		if isQuery && len(deletions) < maxDropped && stale(query) {
+		if stale(entryOf(attrs)) && len(deletions) < maxDropped {
 			deletions = append(deletions, deletion(body[0], attrs))
 		}
 		return nil
 	})
 	if errors.Is(err, unix.EINVAL) {
-		// The kernel lacks nf_conntrack_netlink. Capture works without it.
-		return nil
+		return errors.ErrUnsupported
 	}
 	for i := 0; err == nil && i < len(deletions); i++ {
 		err = socket.Write(deletions[i])
@@ -60,7 +59,7 @@ func DropQueries(stale func(Query) bool) error {
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("dropping the conntrack entries of DNS queries: %w", err)
+		return fmt.Errorf("dropping conntrack entries: %w", err)
 	}
 	return nil
 }
@@ -80,14 +79,14 @@ func deletion(family byte, entry nlsock.Attrs) []byte {
 	return message(nl.IPCTNL_MSG_CT_DELETE, 0, family, tuple, zone)
 }
 
-func queryOf(entry nlsock.Attrs) (Query, bool) {
+func entryOf(entry nlsock.Attrs) Entry {
 	original := entry.Get(nl.CTA_TUPLE_ORIG)
 	from, to := endsOf(original)
-	lands, _ := endsOf(entry.Get(nl.CTA_TUPLE_REPLY))
-	isUDP := original.Get(nl.CTA_TUPLE_PROTO).Number(nl.CTA_PROTO_NUM) == unix.IPPROTO_UDP
+	lands, seen := endsOf(entry.Get(nl.CTA_TUPLE_REPLY))
+	protocol := original.Get(nl.CTA_TUPLE_PROTO).Number(nl.CTA_PROTO_NUM)
 	// A zone for one direction is part of that direction's tuple.
 	zone := cmp.Or(entry.Number(nl.CTA_ZONE), original.Number(tupleZone))
-	return Query{uint16(zone), from, to, lands}, isUDP && to.Port() == 53
+	return Entry{uint8(protocol), uint16(zone), entry.Number(nl.CTA_MARK), from, to, seen, lands}
 }
 
 func endsOf(tuple nlsock.Attrs) (from, to netip.AddrPort) {

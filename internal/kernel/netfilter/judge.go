@@ -22,6 +22,8 @@ type judgement struct {
 	clear []rules.Backend
 	// ownNAT and ownFirst are as in rules.Holding. The first is of any back end, the second of ours.
 	ownNAT, ownFirst bool
+	// outbound and inbound are as in rules.Holding, of any back end.
+	outbound, inbound bool
 }
 
 func (j judgement) hasWork() bool { return j.write || len(j.clear) > 0 }
@@ -33,6 +35,7 @@ func judge(preferred rules.Backend, scope rules.Scope, findings []finding) judge
 	var otherCaptures, otherOurs bool
 	for _, f := range findings {
 		j.ownNAT = j.ownNAT || f.OwnNAT
+		j.outbound, j.inbound = j.outbound || f.Outbound, j.inbound || f.Inbound
 		switch {
 		case f.backend == j.backend:
 			chosen = f

@@ -66,6 +66,8 @@ type Outcome struct {
 	Read, Wrote bool
 	// Pristine says that nobody had ever written a rule in the namespace.
 	Pristine bool
+	// Outbound and Inbound say that rules of ours, for whatever capture, were redirecting such connections.
+	Outbound, Inbound bool
 }
 
 // Facts describe the rules, as of the last call.
@@ -139,6 +141,7 @@ func (k *Keeper) Converge(ctx context.Context, goal Goal, mode Mode) (out Outcom
 		}
 		if writes == 0 {
 			out = Outcome{Drift: look.drift, Read: true, Pristine: look.stamp.pristine()}
+			out.Outbound, out.Inbound = look.outbound, look.inbound
 		}
 		k.note(look.judgement, goal)
 		if !look.hasWork() {

@@ -319,6 +319,22 @@ func (r *Router) Delivers(mark uint32, families []rules.Family) (bool, error) {
 	return !slices.ContainsFunc(families, func(f rules.Family) bool { return !states[f].works(mark) }), nil
 }
 
+// InterfaceTo names the interface that leads to an address, or returns "". The source may be the zero value.
+func (r *Router) InterfaceTo(to, source netip.Addr) string {
+	if r.dial() != nil {
+		return ""
+	}
+	routes, err := r.handle.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: source.AsSlice()})
+	if err != nil || len(routes) == 0 {
+		return ""
+	}
+	link, err := r.handle.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
+}
+
 // Dump prints the routing rules and the routes, but for those of the local table, until w fails.
 func (r *Router) Dump(w io.Writer) error {
 	states, err := r.readRules()

@@ -1,0 +1,207 @@
+package redirect
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"istio-cni/internal/kernel/conntrack"
+	"istio-cni/internal/kernel/netfilter"
+	"istio-cni/internal/kernel/nlsock"
+	"istio-cni/internal/kernel/routing"
+	"istio-cni/internal/kernel/tcpsock"
+	"istio-cni/internal/pure/rules"
+)
+
+// maxSockets bounds the memory that a pod can make us use. Connections beyond it are left as they are.
+const maxSockets = 1 << 16
+
+// hadGap reports whether connections can have gone past the proxy that the rules of their time should have
+// captured. A new plan, a new release and a takeover leave none.
+func (p *pass) hadGap(found netfilter.Outcome) bool {
+	switch {
+	case p.capture == (Capture{}):
+		return false
+	case found.Drift == Missing:
+		// This spares a new pod the search.
+		return !found.Pristine || !tcpsock.NeverUsed()
+	case found.Drift != Changed:
+		return false
+	case p.applied.same(p.target):
+		return true
+	}
+	// The rules are those of another plan, or of an unknown one. They have had a gap if they are not whole.
+	before := p.applied.capture
+	if before == (Capture{}) {
+		before = p.capture
+	}
+	return !found.Outbound || !found.Inbound && before.RedirectsInbound()
+}
+
+// endEscaped ends the TCP connections that go past the proxy although the rules would capture them.
+func (p *pass) endEscaped() error {
+	if !p.escaped || p.mode == netfilter.Check {
+		return nil
+	}
+	g := gap{
+		set:       p.target.build(p.target.stack, rules.Current),
+		sidecar:   p.capture.Sidecar,
+		addrs:     p.network.Addrs,
+		ownFirst:  p.keeper.Facts().OwnFirst,
+		router:    &p.router,
+		diag:      nlsock.Socket{Protocol: unix.NETLINK_SOCK_DIAG},
+		listeners: map[uint16][]tcpsock.Socket{},
+		sockets:   map[ends]tcpsock.Socket{},
+	}
+	defer g.diag.Close()
+	err := g.end()
+	if errors.Is(err, errors.ErrUnsupported) {
+		// Capture works on such a kernel, and a connection that conntrack has not seen is still reset.
+		err = nil
+	}
+	p.escaped = err != nil
+	return err
+}
+
+type ends struct{ local, peer netip.AddrPort }
+
+// A gap is a pod's connections, just after its rules were put right. Conntrack says which of them go to
+// the proxy, and the sockets say whose the others are.
+type gap struct {
+	set     *rules.Set
+	sidecar *Sidecar
+	addrs   []netip.Addr
+	// ownFirst says that a rule of the pod's runs before ours, and may exempt any connection.
+	ownFirst bool
+	router   *routing.Router
+	diag     nlsock.Socket
+
+	listeners map[uint16][]tcpsock.Socket
+	// sockets are the ends of connections that have yet to be judged.
+	sockets map[ends]tcpsock.Socket
+}
+
+// end lists the sockets first, so that conntrack has the entry of each one that the new rules have seen.
+func (g *gap) end() error {
+	count := 0
+	err := tcpsock.List(func(s tcpsock.Socket) {
+		count++
+		switch {
+		case count > maxSockets:
+		case s.Listening:
+			g.listeners[s.Local.Port()] = append(g.listeners[s.Local.Port()], s)
+		default:
+			g.sockets[ends{s.Local, s.Peer}] = s
+		}
+	})
+	if err == nil {
+		err = conntrack.Drop(g.endTracked)
+	}
+	if err == nil {
+		g.endUntracked()
+	}
+	return err
+}
+
+// endTracked reports whether the entry has to go, so that the rules see the connection's next packet.
+func (g *gap) endTracked(e conntrack.Entry) bool {
+	if e.Protocol != unix.IPPROTO_TCP {
+		return false
+	}
+	client, hasClient := g.take(ends{e.From, e.To})
+	server, hasServer := g.take(ends{e.Lands, e.Seen})
+	toProxy := rules.IsProxyPort(e.Lands.Port()) && (e.Lands != e.To || g.isOwn(e.To.Addr()))
+	switch {
+	case toProxy || rules.IsProxyConnMark(e.Mark) || hasClient && hasServer:
+		return false
+	case hasClient:
+		// Conntrack has the ends the wrong way round if it first saw the connection half-way.
+		return g.endSocket(client, g.isAccepted(client), e.From, e.To)
+	case hasServer:
+		return g.endSocket(server, true, e.To, e.From)
+	case g.isOwn(e.From.Addr()) || g.isOwn(e.Lands.Addr()):
+		// Its socket has closed, or is newer than the rules.
+		return false
+	}
+	// The pod forwards it, for a guest.
+	link := g.router.InterfaceTo(e.From.Addr(), netip.Addr{})
+	return g.decide(Connection{Inbound: true, From: e.From.Addr(), To: e.To, Interface: link}) != rules.Pass
+}
+
+// endUntracked judges the connections that were made while conntrack was off, as it is in a pod with no rules.
+func (g *gap) endUntracked() {
+	tracker := nlsock.Socket{Protocol: unix.NETLINK_NETFILTER}
+	defer tracker.Release()
+	for _, s := range g.sockets {
+		_, withinPod := g.sockets[ends{s.Peer, s.Local}]
+		inbound := g.isAccepted(s)
+		if withinPod || s.Connecting || g.endSocket(s, inbound, s.Local, s.Peer) {
+			continue
+		}
+		client, server := s.Local, s.Peer
+		if inbound {
+			client, server = server, client
+		}
+		// This fails if a packet has come first, and then the rules have decided.
+		_ = conntrack.Track(&tracker, client, server)
+	}
+}
+
+// endSocket reports whether the rules would capture a socket's connection, whose ends they would see as
+// local and peer. If so, it aborts the socket, unless the next packet is better left to the rules.
+func (g *gap) endSocket(s tcpsock.Socket, inbound bool, local, peer netip.AddrPort) bool {
+	if g.isOwn(peer.Addr()) || s.Orphan && !inbound {
+		return false
+	}
+	link := g.router.InterfaceTo(peer.Addr(), s.Local.Addr())
+	in := g.decide(Connection{Inbound: true, From: peer.Addr(), To: local, Interface: link})
+	out := g.decide(Connection{From: local.Addr(), To: peer, Interface: link, UID: s.UID, GID: g.groupOf(s), Mark: s.Mark})
+	switch {
+	case inbound && (in == rules.Pass || in == rules.TProxy && !s.Opaque), !inbound && out == rules.Pass:
+		return false
+	case g.ownFirst:
+		return true
+	case !inbound && g.sidecar != nil && in == rules.Redirect:
+		// The socket may have the proxy's group, which only the rules can tell. Otherwise they reset the
+		// connection, whichever end sends next.
+		return true
+	}
+	// If the kernel cannot abort a socket, the rules reset the connection at its next packet.
+	_ = s.Abort(&g.diag)
+	return true
+}
+
+func (g *gap) decide(c Connection) rules.Verb {
+	rule, _ := g.set.Decider(g.addrs, rules.Packet{Connection: c})
+	return rule.Action.Verb
+}
+
+// groupOf takes a socket for a sidecar's if it has the user and the container of the sidecar's listeners.
+// Under TPROXY the sidecar runs as root, and the rules know it only by its group.
+func (g *gap) groupOf(s tcpsock.Socket) uint32 {
+	isSibling := func(l tcpsock.Socket) bool { return l.UID == s.UID && l.Cgroup == s.Cgroup }
+	for port, listeners := range g.listeners {
+		if g.sidecar != nil && rules.IsProxyPort(port) && slices.ContainsFunc(listeners, isSibling) {
+			return g.sidecar.GID
+		}
+	}
+	return rules.AllBits
+}
+
+func (g *gap) take(key ends) (tcpsock.Socket, bool) {
+	s, found := g.sockets[key]
+	delete(g.sockets, key)
+	return s, found
+}
+
+func (g *gap) isAccepted(s tcpsock.Socket) bool {
+	return slices.ContainsFunc(g.listeners[s.Local.Port()], func(l tcpsock.Socket) bool {
+		return l.Local.Addr().IsUnspecified() || l.Local.Addr() == s.Local.Addr()
+	})
+}
+
+func (g *gap) isOwn(a netip.Addr) bool {
+	return a.IsLoopback() || a == rules.AliasIPv6 || slices.Contains(g.addrs, a)
+}

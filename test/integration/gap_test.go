@@ -1,0 +1,137 @@
+package integration
+
+import (
+	"fmt"
+	"testing"
+
+	"istio-cni/pkg/redirect"
+	. "istio-cni/test/internal/fixture"
+)
+
+func (s *subject) excludePorts(outbound, inbound []redirect.PortRange) {
+	s.edit(func(a *redirect.Ambient) { a.ExcludeOutboundPorts, a.ExcludeInboundPorts = outbound, inbound },
+		func(s *redirect.Sidecar) { s.ExcludeOutboundPorts, s.ExcludeInboundPorts = outbound, inbound })
+}
+
+// dial makes each connection twice, since it matters which end sends first afterwards.
+func dial(probe *Probe, when string, flows ...string) map[string]*Client {
+	all := map[string]*Client{}
+	for _, flow := range flows {
+		all[fmt.Sprint(flow, " ", when)] = probe.Dial(probe.Flow(flow))
+		all[fmt.Sprint(flow, " ", when, ", from its server")] = probe.Dial(probe.Flow(flow)).FromServer()
+	}
+	return all
+}
+
+func (s *subject) expectFates(family int, want string, groups ...map[string]*Client) {
+	s.t.Helper()
+	for _, group := range groups {
+		for name, connection := range group {
+			s.expectVerdict(family, name, connection.Fate(), want)
+		}
+	}
+}
+
+var (
+	meantForTheProxy = []string{"app tcp service:80", "remote tcp pod:80"}
+	rightlyDirect    = []string{"proxy tcp service:80", "app tcp service:3306", "remote tcp pod:9090", "app tcp pod:80"}
+)
+
+func TestConnectionsFromAGapEndAndAllOthersCarryOn(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.excludePorts(onePort(3306), onePort(9090))
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			for _, tracked := range []bool{false, true} {
+				before := dial(probe, "before the gap", append(rightlyDirect, meantForTheProxy...)...)
+				if s.mode != "sidecar" {
+					before["the proxy's call from a client's address"] = probe.Dial(probe.Flow("as-client tcp pod:80"))
+				}
+				flush(t, s.NS)
+				if tracked {
+					s.trackConnections()
+				}
+				when := fmt.Sprint("in the gap, tracked: ", tracked)
+				escaped, direct := dial(probe, when, meantForTheProxy...), dial(probe, when, rightlyDirect...)
+				s.apply(redirect.Missing)
+				s.expectFates(family, "reset", escaped)
+				s.expectFates(family, "carries on", before, direct)
+			}
+		})
+	})
+}
+
+func TestALateCaptureEndsTheConnectionsThatItWouldHaveTaken(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		s.excludePorts(onePort(3306), onePort(9090))
+		s.eachFamily(func(probe *Probe, family int) {
+			escaped, direct := dial(probe, "early", meantForTheProxy...), dial(probe, "early", rightlyDirect...)
+			s.apply(redirect.Missing)
+			s.expectFates(family, "reset", escaped)
+			s.expectFates(family, "carries on", direct)
+			s.remove()
+		})
+	})
+}
+
+func TestConnectionsFromAPartialFlushEndAlsoAfterARestart(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			for _, restart := range []bool{false, true} {
+				if s.kernel.Backend == redirect.Nftables {
+					s.nft("flush chain inet istio-cni nat-output")
+				} else {
+					s.iptables("-t nat -F OUTPUT")
+				}
+				escaped := dial(probe, "in the gap", "app tcp service:80")
+				if restart {
+					s.kernel.Close()
+				}
+				s.apply(redirect.Changed)
+				s.expectFates(family, "reset", escaped)
+			}
+		})
+	})
+}
+
+func TestAGuestsConnectionFromAGapEnds(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		g := s.addGuest("docker0", 1)
+		s.reroute("docker0")
+		s.eachFamily(func(probe *Probe, family int) {
+			flow := probe.Flow("app tcp service:80")
+			flow.From = g.ns
+			escaped := probe.Dial(flow)
+			s.apply(redirect.Missing)
+			s.expectVerdict(family, "the guest's connection", escaped.Fate(), "reset")
+			s.remove()
+		})
+	}, "ambient", "sidecar")
+}
+
+func TestANewPlanOrBackEndEndsNoConnection(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		s.excludePorts(onePort(3306), onePort(9090))
+		s.apply(redirect.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			for _, restart := range []bool{false, true} {
+				open := dial(probe, "under the old plan", append(rightlyDirect, meantForTheProxy...)...)
+				s.excludePorts(nil, nil)
+				if restart {
+					s.kernel.Close()
+				}
+				s.apply(redirect.Changed)
+				home := s.kernel.Backend
+				for _, backend := range []redirect.Backend{redirect.Nftables, redirect.IptablesNft, home} {
+					s.kernel.Backend = backend
+					_, err := s.kernel.Apply(s.t.Context(), s.capture)
+					Must(s.t, err)
+				}
+				s.expectFates(family, "carries on", open)
+				s.excludePorts(onePort(3306), onePort(9090))
+				s.apply(redirect.Changed)
+			}
+		})
+	})
+}
