@@ -48,10 +48,7 @@ func hasTaints(node string, keys ...string) func() error {
 }
 
 // A pool is a release of the chart that selects only the nodes of one test, since tests share the cluster.
-type pool struct {
-	*Node
-	policy string
-}
+type pool struct{ *Node }
 
 func newPool(n *Node, values string) pool {
 	render := func(template string) string {
@@ -60,14 +57,14 @@ func newPool(n *Node, values string) pool {
 		Must(n.T, Expect(out.Status == 0, "%s", out.Stderr))
 		return out.Stdout
 	}
-	p := pool{n, strings.ReplaceAll(render("taint.yaml"), "name: istio-cni-startup-taint", "name: "+n.System)}
-	p.policy = strings.ReplaceAll(p.policy, "policyName: istio-cni-startup-taint", "policyName: "+n.System)
+	p := pool{n}
+	policy := strings.ReplaceAll(render("taint.yaml"), "istio-cni-startup-taint", n.System)
 	// Each policy takes the taint off the nodes that it does not select, so it must not see those of other tests.
-	p.policy = strings.Replace(p.policy, "  matchConstraints:\n",
+	policy = strings.Replace(policy, "  matchConstraints:\n",
 		"  matchConstraints:\n    objectSelector: {matchLabels: {test: "+n.Name+"}}\n", 1)
 	Run(n.T, nil, render("daemonset.yaml"), "kubectl", "replace", "-f", "-")
 	p.setReady(1)
-	Run(n.T, nil, p.policy, "kubectl", "create", "--validate=strict", "-f", "-")
+	Run(n.T, nil, policy, "kubectl", "create", "--validate=strict", "-f", "-")
 	return p
 }
 

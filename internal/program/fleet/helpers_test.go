@@ -77,6 +77,7 @@ type agent struct {
 	pods     []message.Explanation
 	findings []message.Finding
 	files    map[string]string
+	guards   []message.Guard
 	// before runs ahead of each answer.
 	before func()
 }
@@ -86,6 +87,7 @@ func (a agent) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		a.before()
 	}
 	node := &message.NodeStatus{Name: a.node, Version: "0.2.0", Backend: "nftables", Ambient: true, Ztunnels: 1}
+	node.Guards = a.guards
 	var reply message.Reply
 	switch message.Op(strings.TrimPrefix(r.URL.Path, message.InspectPath)) {
 	case message.Status:
