@@ -59,7 +59,8 @@ func TestChartAddsNoTaintThatWouldHoldBackThePrimaryCNI(t *testing.T) {
 		"metadata": Object{"labels": labels}, "spec": Object{"containers": []Object{{"name": "a", "image": "a"}}},
 	}
 	n.API(t, "POST", "/apis/apps/v1/namespaces/"+n.System+"/daemonsets", Object{
-		"metadata": Object{"name": "primary"}, "spec": Object{"selector": Object{"matchLabels": labels}, "template": template},
+		"metadata": Object{"name": "primary"},
+		"spec":     Object{"selector": Object{"matchLabels": labels}, "template": template},
 	})
 	Must(t, contains(install(""), policy))
 

@@ -1,4 +1,4 @@
-{{- /* RBAC lets the agent patch anything on any node. This narrows that to removing its own node's start-up taints. */}}
+{{- /* RBAC lets the agent patch anything on any node. This leaves it the removal of its own start-up taints. */}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $taint := include "istio-cni.taint" . | fromYaml }}
 {{- if and $v.clusterScoped $taint.removes }}
