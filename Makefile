@@ -66,7 +66,7 @@ test: build unit race ## Run all tests but those of e2e (root)
 	$(TEST) -timeout 20m -parallel 6 ./test/integration
 	cd tools/release && $(TEST) ./...
 
-e2e: build ## Install the chart on a real kubelet and run real pods (root)
+e2e: build ## Install the chart on two real nodes and run real pods (root, Linux 6.9)
 	@$(MAKE) --no-print-directory image PLATFORMS=$(HOST)
 	@tools/setup node chart kubelet
 	go build -o bin/standin ./test/standin

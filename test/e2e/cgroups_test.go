@@ -1,8 +1,8 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -26,8 +26,10 @@ func unified() bool {
 	return unix.Statfs(cgroupRoot, &stat) == nil && stat.Type == unix.CGROUP2_SUPER_MAGIC
 }
 
-// startInCgroup gives the node a cgroup of its own in each hierarchy, as the root of its cgroup namespace.
-func startInCgroup(t T, cmd *exec.Cmd) {
+// inCgroup gives a machine a cgroup of its own in each hierarchy, as the root of its cgroup namespace.
+// The function start must start cmd.
+func inCgroup(t T, cmd *exec.Cmd, start func()) {
+	name := "istio-cni-e2e-" + rand.Text()
 	var made []string
 	for line := range strings.Lines(Read("/proc/self/cgroup")) {
 		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
@@ -46,7 +48,7 @@ func startInCgroup(t T, cmd *exec.Cmd) {
 			parent = cgroupRoot
 			delegate(t, parent)
 		}
-		dir := fmt.Sprint(parent, "/istio-cni-e2e-", os.Getpid())
+		dir := filepath.Join(parent, name)
 		t.Cleanup(func() { Eventually(t, 30*time.Second, func() error { return removeCgroup(dir) }) })
 		for _, d := range []string{dir, dir + "/system"} {
 			Must(t, os.Mkdir(d, 0o755))
@@ -61,7 +63,7 @@ func startInCgroup(t T, cmd *exec.Cmd) {
 	}
 	cmd.Env = append(cmd.Env, cgroupVariable+"="+strings.Join(made, "\n"))
 	cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWCGROUP
-	Must(t, cmd.Start())
+	start()
 }
 
 // delegate hands the controllers that the kubelet needs to a version 2 cgroup's children.

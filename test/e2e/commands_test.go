@@ -28,6 +28,19 @@ func startUpgrade(t *testing.T, values ...string) {
 	Run(t, nil, "", argv...)
 }
 
+// install runs the command of the README, with these values added, and waits for the agent.
+func install(t *testing.T, values ...string) {
+	t.Helper()
+	hub, tag, _ := strings.Cut(live.image, "/install-cni:")
+	argv := []string{"helm", "upgrade", "--install", "istio-cni", chart, "-n", "istio-system", "--create-namespace",
+		"--set", "hub=" + hub, "--set", "tag=" + tag, "--set", "profile=ambient"}
+	for _, value := range values {
+		argv = append(argv, "--set", value)
+	}
+	Run(t, nil, "", argv...)
+	awaitRollout(t, "istio-cni-node")
+}
+
 // helm is startUpgrade, and waits for the new agent.
 func helm(t *testing.T, values ...string) {
 	t.Helper()
@@ -94,7 +107,7 @@ func says(t *testing.T, text string, words ...string) {
 func logCluster(t *testing.T) {
 	for _, command := range []string{
 		"kubectl get pods -A -o wide",
-		"kubectl logs -n istio-system -l app.kubernetes.io/name=istio-cni --tail=40",
+		"kubectl logs -n istio-system -l app.kubernetes.io/name=istio-cni --tail=40 --prefix --ignore-errors",
 	} {
 		t.Log(Command(nil, nil, "", strings.Fields(command)...).Stdout)
 	}

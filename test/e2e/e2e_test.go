@@ -11,17 +11,19 @@ import (
 )
 
 const (
-	usualConflist = "/etc/cni/net.d/10-pods.conflist"
-	dropInFile    = "/etc/cni/net.d/pods/zz-istio-cni.conf"
+	usualConflist = usualConfDir + "/10-pods.conflist"
+	dropInFile    = usualConfDir + "/pods/zz-istio-cni.conf"
 	k3sConfDir    = "/var/lib/rancher/k3s/agent/etc/cni/net.d"
 	k3sBinDir     = "/var/lib/rancher/k3s/data/cni"
 	k3sConflist   = k3sConfDir + "/10-pods.conflist"
+	k3sDropInFile = k3sConfDir + "/pods/zz-istio-cni.conf"
 )
 
 // A reply names the proxies that its connection passed.
 const (
 	viaEnvoy         = "envoy-out hello"
 	viaZtunnel       = "ztunnel-out hello"
+	ambientToAmbient = "ztunnel-out ztunnel-in hello"
 	sidecarToAmbient = "envoy-out ztunnel-in hello"
 	ambientToSidecar = "ztunnel-out envoy-in hello"
 )
@@ -107,9 +109,14 @@ func allCaptured(t *testing.T, groups ...map[pod]string) {
 	t.Helper()
 	var all []pod
 	for _, group := range groups {
+		for p := range group {
+			p.retry(t)
+			all = append(all, p)
+		}
+	}
+	for _, group := range groups {
 		for p, want := range group {
 			p.began(t, want)
-			all = append(all, p)
 		}
 	}
 	remove(t, all...)
@@ -143,8 +150,8 @@ func (s *story) upgrade(t *testing.T) {
 func (s *story) gate(t *testing.T) {
 	const unused = "/etc/cni/net.d/99-unused.conflist"
 	Write(t, unused, conflist)
-	helm(t, "nri.enabled=true", "cniConfFileName=99-unused.conflist")
-	Must(t, Expect(Read(usualConflist) == conflist, "the plugin is still in the chain"))
+	helm(t, "dropIn=false", "cniConfFileName=99-unused.conflist")
+	Must(t, Expect(Read(usualConflist) == conflist && Read(dropInFile) == "", "the plugin is still in the chain"))
 	operator(t, "status")
 	allCaptured(t, s.both(t, "gated"))
 
@@ -157,13 +164,13 @@ func (s *story) gate(t *testing.T) {
 }
 
 func (s *story) dropIn(t *testing.T) {
-	helm(t, "dropIn=true")
+	helm(t)
 	says(t, Read(dropInFile), "istio-cni")
-	breakAgent(t, "dropIn=true")
+	breakAgent(t)
 	Write(t, usualConflist, conflist)
 	pods := s.both(t, "dropin")
 	pod{"mesh", "dropin"}.held(t, "istio-cni-node")
-	helm(t, "dropIn=true", "protectRules=true")
+	helm(t)
 	allCaptured(t, pods)
 }
 
@@ -173,6 +180,7 @@ func (s *story) taintedK3s(t *testing.T) {
   required_plugins = ["istio-cni"]
   tolerate_missing_plugins_annotation = "tolerate-missing-nri-plugins.noderesource.dev"
 `
+	Write(t, k3sConflist, conflist)
 	live.startContainerd(t, k3sConfDir, k3sBinDir, validator)
 	unguarded := pod{"default", "unguarded"}.app(t, s.server)
 	unguarded.held(t, "required plugin")
@@ -181,12 +189,12 @@ func (s *story) taintedK3s(t *testing.T) {
 	pod{"mesh", "tainted"}.held(t, "untolerated taint")
 
 	// A real ztunnel needs DNS and istiod, which the taint would keep away. The plugin holds ambient pods.
-	helm(t, "global.platform=k3s", "untaintNode=true", "nri.enabled=true")
+	helm(t, "global.platform=k3s")
 	Eventually(t, patience, func() error {
-		taints, err := live.taints()
+		taints, err := live.taints(nodeName)
 		return Expect(taints == "[{other}]", "with no ztunnel the taints are %s (%v)", taints, err)
 	})
-	says(t, Read(k3sConflist), "istio-cni")
+	says(t, Read(k3sDropInFile), "istio-cni")
 	pod{"mesh", "tainted"}.held(t, "no ztunnel is connected")
 
 	startZtunnel(t)

@@ -12,7 +12,7 @@ import (
 
 // precheck sets the scene: a release of another chart, and pods that are older than our agent.
 func (s *story) precheck(t *testing.T) {
-	for _, name := range []string{"istio-system", "mesh", "later"} {
+	for _, name := range []string{"mesh", "later"} {
 		kubectl(t, "create", "namespace", name)
 	}
 	kubectl(t, "label", "namespace", "mesh", AmbientLabel+"=ambient")
@@ -42,7 +42,7 @@ func (s *story) switchOver(t *testing.T) {
 	upgrade("cni.updateStrategy.type=RollingUpdate")
 	awaitRollout(t, "istio-cni-node")
 
-	says(t, Read(usualConflist), "istio-cni")
+	says(t, Read(dropInFile), "istio-cni")
 	s.sidecar = pod{"default", "sidecar"}.sidecar(t, s.server)
 	s.sidecar.began(t, viaEnvoy)
 	says(t, operator(t, "status"), "default/sidecar sidecar captured")
@@ -65,15 +65,32 @@ func allRules(t *testing.T) string {
 	return rules.String()
 }
 
-// handBack starts from what Istio knows least: a drop-in file, and nftables tables that are locked if
-// the kernel can do that.
+const ourTable = "table inet istio-cni"
+
+// tablesAreLocked checks that the kernel refuses to flush the table of each of this many pods.
+func tablesAreLocked(t *testing.T, want int) {
+	t.Helper()
+	sandboxes, err := filepath.Glob("/var/run/netns/*")
+	Must(t, err)
+	locked := 0
+	for _, path := range sandboxes {
+		ns, err := netns.Open(path)
+		Must(t, err)
+		out := Command(ns, nil, "flush "+ourTable, "nft", "-f", "-")
+		ns.Close()
+		if strings.Contains(out.Stderr, "Operation not permitted") {
+			locked++
+		}
+	}
+	Must(t, Expect(locked == want, "%d tables are locked, want %d. Locking needs Linux 6.9.", locked, want))
+}
+
+// handBack starts from what Istio knows least: a drop-in file, and locked nftables tables.
 func (s *story) handBack(t *testing.T) {
-	const ourTable = "table inet istio-cni"
 	followAgent(t)
 	says(t, allRules(t), ourTable)
-	status := operator(t, "status")
-	says(t, status, "Protection:")
-	t.Log("the rules are locked:", strings.Contains(status, "Protection: on"))
+	says(t, Read(dropInFile), "istio-cni")
+	tablesAreLocked(t, len([]pod{s.sidecar, s.ambient}))
 	address := s.ambient.ready(t)
 	traffic := []func(){
 		s.sidecar.keepsGetting(t, address, sidecarToAmbient),
@@ -97,9 +114,10 @@ func (s *story) handBack(t *testing.T) {
 	s.ambient.probesPassed(t)
 }
 
-// isClean checks that the primary config is as its owner wrote it, and that no credential remains.
-func isClean(t *testing.T, file string) {
+// isClean checks that the primary config is as its owner wrote it, and that no drop-in or credential remains.
+func isClean(t *testing.T, file, dropIn string) {
 	t.Helper()
+	Must(t, Expect(Read(dropIn) == "", "the drop-in file remains"))
 	Must(t, Expect(Read(file) == conflist, "the conflist is %q", Read(file)))
 	Must(t, Expect(Read("/var/run/istio-cni/istio-cni-kubeconfig") == "", "the kubeconfig remains"))
 }
@@ -107,7 +125,7 @@ func isClean(t *testing.T, file string) {
 func (s *story) uninstall(t *testing.T) {
 	followAgent(t)
 	removeRelease(t, "istio-cni-node")
-	isClean(t, usualConflist)
+	isClean(t, usualConflist, dropInFile)
 	after := pod{"mesh", "after"}.app(t, s.server)
 	after.began(t, "hello")
 	after.gets(t, s.ambient.ready(t), "ztunnel-in hello")
@@ -118,9 +136,7 @@ func (s *story) cleanUp(t *testing.T) {
 	const platform = "global.platform=k3s"
 	// The runtime must first stop requiring the gate.
 	live.startContainerd(t, k3sConfDir, k3sBinDir, "")
-	Eventually(t, patience, func() error {
-		return Expect(strings.Contains(Read(k3sConflist), "istio-cni"), "the plugin is not in the chain")
-	})
+	says(t, Read(k3sDropInFile), "istio-cni")
 	breakAgent(t, platform)
 	removeRelease(t, "istio-cni-node")
 	stuck := pod{"mesh", "stuck"}.app(t, s.server)
@@ -128,7 +144,7 @@ func (s *story) cleanUp(t *testing.T) {
 
 	startUpgrade(t, platform, "uninstaller.enabled=true")
 	awaitRollout(t, "istio-cni-uninstall")
-	isClean(t, k3sConflist)
+	isClean(t, k3sConflist, k3sDropInFile)
 	_, err := os.Stat("/var/run/ztunnel/ztunnel.sock")
 	Must(t, Expect(os.IsNotExist(err), "ztunnel's socket remains: %v", err))
 	rules := allRules(t)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"net/url"
 	"os/exec"
 	"path"
 	"strings"
@@ -35,27 +36,46 @@ func (p pod) create(t T, annotations, spec Object) pod {
 }
 
 // app creates a pod that connects to the target before it does anything else, and has a health probe.
-func (p pod) app(t T, target string) pod {
+func (p pod) app(t T, target string) pod { return p.create(t, nil, appSpec(target)) }
+
+func appSpec(target string) Object {
 	app := container("app", "app", target)
 	app["readinessProbe"] = Object{
 		"httpGet": Object{"port": 8081}, "periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 5,
 	}
-	return p.create(t, nil, Object{"containers": []Object{app}})
+	// The kubelet reports the pod's address only after this hook. So no repair can come before the
+	// first connection, and a pod that nothing guards leaks every time.
+	app["lifecycle"] = Object{"postStart": Object{"exec": Object{"command": []string{"/standin", "await"}}}}
+	return Object{"containers": []Object{app}}
 }
 
-// sidecar is app for an injected pod. Its validation exits with 126 unless the rules are there.
+// onNode leaves the scheduler only this node for a pod.
+func onNode(name string, spec Object) Object {
+	spec["nodeSelector"] = Object{"kubernetes.io/hostname": name}
+	return spec
+}
+
+// sidecar is app for an injected pod.
 func (p pod) sidecar(t T, target string) pod {
+	return p.create(t, injected, withSidecar(Object{"containers": []Object{container("app", "app", target)}}))
+}
+
+// injected holds the annotations of a pod with a sidecar.
+var injected = Object{"sidecar.istio.io/status": "{}"}
+
+// withSidecar adds what Istio injects. The validation exits with 126 unless the rules are there.
+func withSidecar(spec Object) Object {
 	validation, proxy := container("istio-validation", "validate"), container("istio-proxy", "proxy", "sidecar")
 	validation["securityContext"] = Object{"runAsUser": 1337, "runAsGroup": 1337}
 	proxy["securityContext"], proxy["restartPolicy"] = validation["securityContext"], "Always"
 	proxy["startupProbe"] = Object{"tcpSocket": Object{"port": 15021}, "periodSeconds": 1, "failureThreshold": 60}
-	return p.create(t, Object{"sidecar.istio.io/status": "{}"}, Object{
-		"initContainers": []Object{validation, proxy},
-		"containers":     []Object{container("app", "app", target)},
-	})
+	spec["initContainers"] = []Object{validation, proxy}
+	return spec
 }
 
-func startZtunnel(t T) pod {
+func startZtunnel(t T) pod { return pod{"istio-system", "ztunnel"}.create(t, nil, ztunnelSpec()) }
+
+func ztunnelSpec() Object {
 	const dir = "/var/run/ztunnel"
 	z := container("ztunnel", "ztunnel")
 	z["volumeMounts"] = []Object{{"name": "socket", "mountPath": dir}}
@@ -63,11 +83,11 @@ func startZtunnel(t T) pod {
 		"runAsUser": 0, "runAsGroup": 1337,
 		"capabilities": Object{"drop": []string{"ALL"}, "add": []string{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}},
 	}
-	return pod{"istio-system", "ztunnel"}.create(t, nil, Object{
+	return Object{
 		"containers":  []Object{z},
 		"tolerations": []Object{{"operator": "Exists"}},
 		"volumes":     []Object{{"name": "socket", "hostPath": Object{"path": dir, "type": "DirectoryOrCreate"}}},
-	})
+	}
 }
 
 type status struct {
@@ -77,6 +97,7 @@ type status struct {
 }
 
 type containerStatus struct {
+	ContainerID  string
 	Ready        bool
 	RestartCount int
 }
@@ -166,13 +187,35 @@ func (p pod) events(t T) string {
 	return JSON(list.Items)
 }
 
-// held waits until the pod has been refused with these words, and checks that it has not started.
-func (p pod) held(t *testing.T, words string) {
+// refused waits until the pod has a warning with these words.
+func (p pod) refused(t *testing.T, words string) {
 	t.Helper()
 	Eventually(t, patience, func() error {
 		return Expect(strings.Contains(p.events(t), words), "%v has the warnings %s", p, p.events(t))
 	})
+}
+
+// held is refused, and checks that the pod has not started.
+func (p pod) held(t *testing.T, words string) {
+	t.Helper()
+	p.refused(t, words)
 	Must(t, Expect(p.status(t).Phase == "Pending", "%v has started", p))
+}
+
+// retry has the kubelet try the pod again at once. After a failure it would wait ten seconds or more.
+func (p pod) retry(t T) {
+	live.API(t, "PATCH", p.path(), Object{"metadata": Object{"annotations": Object{"retry": time.Now().String()}}})
+}
+
+// listPods returns the pods that have these labels, and match the field selector if there is one.
+func listPods(t T, namespace, labels, fields string) (pods []pod) {
+	var list struct{ Items []struct{ Metadata Metadata } }
+	query := url.Values{"labelSelector": {labels}, "fieldSelector": {fields}}
+	Must(t, live.Try("GET", "/api/v1/namespaces/"+namespace+"/pods?"+query.Encode(), nil, &list))
+	for _, item := range list.Items {
+		pods = append(pods, pod{namespace, item.Metadata.Name})
+	}
+	return pods
 }
 
 // remove deletes the pods, and waits until they have terminated.

@@ -43,6 +43,8 @@ func (s *story) view(t *testing.T) {
 		canI := strings.Fields("kubectl auth can-i -n istio-system " + action)
 		says(t, untilStatus(t, 1, viewerEnv(), "", canI...), "no")
 	}
+	forward := Command(nil, viewerEnv(), "", "kubectl", "port-forward", "-n", "istio-system", s.ztunnel.name, ":15000")
+	says(t, forward.Stderr, "only to the pods of istio-cni-node")
 	kubectl(t, "expose", "pod", "-n", s.ambient.namespace, s.ambient.name, "--port=80", "--target-port=8080")
 
 	for command, words := range map[string][]string{

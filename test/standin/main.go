@@ -30,6 +30,12 @@ func main() {
 	case "get":
 		fmt.Print(get(flag.Arg(1)))
 		return
+	case "expect":
+		expect(flag.Arg(1), flag.Arg(2))
+		return
+	case "await":
+		await()
+		return
 	case "repeat":
 		repeat(flag.Arg(1))
 		return
@@ -85,6 +91,23 @@ func app(ctx context.Context, target string) {
 		ReadTimeout: 5 * time.Second,
 	}
 	go func() { must(health.ListenAndServe()) }()
+}
+
+// expect connects once, and fails unless it gets this reply.
+func expect(target, want string) {
+	if reply := get(target); reply != want {
+		log.Fatalf("got %q, want %q", reply, want)
+	}
+}
+
+// await returns once the pod's app listens, which is after its first connection.
+func await() {
+	for deadline := time.Now().Add(30 * time.Second); get("127.0.0.1:8080") != "hello"; {
+		if time.Now().After(deadline) {
+			log.Fatal("the app does not listen")
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
 }
 
 func get(target string) string {
