@@ -53,6 +53,27 @@ func TestOnlyRootTheKubeletAndNamedUsersPassZtunnel(t *testing.T) {
 	})
 }
 
+func TestAnUpgradeNarrowsTheProbeRuleUnnoticed(t *testing.T) {
+	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
+		agent := n.UseBuild(Released(t)).StartAgent(backend)
+		z := n.StartZtunnel()
+		pod := n.NewPod(n.Namespace(true), Spec{Families: dualStack}).Add().Run()
+		Eventually(t, soon, enrolled(pod, z))
+		Must(t, passesZtunnel(pod, map[int]bool{0: true, 101: true}))
+
+		watch := watchTraffic(t, pod, Ambient)
+		agent.Stop()
+		agent = n.UseBuild(Current()).StartAgent(backend)
+		Eventually(t, afterSweep, func() error { return Expect(z.Snapshots() == 2, "ztunnel has no new snapshot") })
+		settled(t, n, 1)
+		watch.end()
+		repairs := agent.Metric(`istio_cni_repairs_total{cause="host"}`)
+		Must(t, errors.Join(
+			passesZtunnel(pod, map[int]bool{0: true, 101: false}),
+			Expect(repairs == 0 && pod.Events() == nil, "there are %v repairs and the events %q", repairs, pod.Events())))
+	})
+}
+
 func TestTheProbeRuleIsHandedBackForEveryUser(t *testing.T) {
 	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
 		s, host := probedSubject(t, n, backend)
