@@ -124,7 +124,7 @@ func expectNoAlarm(t *testing.T, nodes []string) {
 	t.Helper()
 	a := readAlarms(t, nodes)
 	quiet := len(a.warnings) == 0 && a.repairs == 0 && a.report.Status == 0
-	Must(t, Expect(quiet, "ordinary work raised an alarm: %+v", a))
+	Must(t, Expect(quiet, "there is a false alarm: %+v", a))
 	says(t, a.report.Stdout, nodes...)
 }
 

@@ -72,6 +72,10 @@ func (r *trial) run(t *testing.T, number int) {
 			t.Fatal(r.logs())
 		}
 	}
+	// A pod that a guard has held or captured had no gap, so there is nothing to tell.
+	if r.guarded {
+		expectNoAlarm(t, []string{nodeName, r.name()})
+	}
 }
 
 // awaitPolicy waits until the API server has taken up the chart's admission policy, or dropped it.

@@ -114,6 +114,10 @@ func (n *node) startKubelet(t T, kubeconfig string) {
 		"oomScoreAdj": 0, "maxOpenFiles": files.Max, "protectKernelDefaults": true,
 		"volumePluginDir": "/run/flex", "resolvConf": "", "evictionHard": Object{"memory.available": "50Mi"},
 		"imageGCHighThresholdPercent": 100, "localStorageCapacityIsolation": false,
+
+		// After a reboot, an agent whose first start failed would wait for ten seconds or more.
+		"featureGates":     Object{"KubeletCrashLoopBackOffMax": true},
+		"crashLoopBackOff": Object{"maxContainerRestartPeriod": "1s"},
 	}))
 	n.run("kubelet", "--config=/run/kubelet.json", "--kubeconfig="+kubeconfig, "--node-ip="+n.ip)
 }
