@@ -169,7 +169,8 @@ func TestCheckFailsOnlyForAPodThatIsNotCaptured(t *testing.T) {
 func TestTheGatePassesACapturedPodWithoutZtunnel(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	gate, named := gateAgent{r.server, r.dispatcher.displaced}, nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
+	gate := gateAgent{r.server, r.dispatcher.displaced}
+	named := nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
 	named.Path = "/nowhere"
 	if gate.Capture(t.Context(), named) == nil || gate.KnowsEnough(named) {
 		t.Error("a sandbox that the agent cannot open was let through")
@@ -289,7 +290,8 @@ func TestTheRecentLogKeepsItsLastWholeLines(t *testing.T) {
 
 func TestASlowAgentLetsAKnownPodOutsideTheMeshStart(t *testing.T) {
 	r := newRig(t)
-	gate, named := gateAgent{r.server, r.dispatcher.displaced}, nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
+	gate := gateAgent{r.server, r.dispatcher.displaced}
+	named := nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
 	if gate.KnowsEnough(named) {
 		t.Error("a pod that the agent has not heard of would start")
 	}
