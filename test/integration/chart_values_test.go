@@ -3,7 +3,6 @@ package integration
 import (
 	"encoding/json"
 	"maps"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
@@ -164,7 +163,7 @@ func renderedSetup(t *testing.T, chartDir, flags string) (setup agentSetup) {
 // TestChartReadsReleasedValuesAsTheReleaseDid gives both charts an edited copy of the release's values.yaml.
 func TestChartReadsReleasedValuesAsTheReleaseDid(t *testing.T) {
 	t.Parallel()
-	releasedChart := filepath.Join(string(Released(t)), "../deploy/charts/istio-cni")
+	releasedChart := Released(t, "9821cdd").Chart()
 	for _, edits := range []string{
 		"profile=ambient,hub=registry.example,tag=1",
 		"profile=openshift-ambient",

@@ -69,7 +69,7 @@ func TestASandboxKeepsWhatItsAddressesDecidedAtAdd(t *testing.T) {
 			Must(t, landsInIPv6(p, "15001"))
 			return p.Run()
 		}
-		agent := n.UseBuild(Released(t)).StartAgent(backend, sidecarOnly)
+		agent := n.UseBuild(Released(t, "8687576")).StartAgent(backend, sidecarOnly)
 		older := sidecar(4, 6).Add().Run()
 		agent.Stop()
 

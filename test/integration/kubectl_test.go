@@ -76,7 +76,7 @@ func expose(n *Node, name string, pods ...*Pod) (clusterIP netip.Addr) {
 }
 
 func TestKubectlCallsAnOldAgentUnknown(t *testing.T) {
-	n := newNode(t).UseBuild(Released(t))
+	n := newNode(t).UseBuild(Released(t, "9821cdd"))
 	_, _, pod := meshNode(n)
 	v := newViewer(n)
 	Must(t, errors.Join(

@@ -81,7 +81,7 @@ func TestSingleConfThatTheReleaseRenamedComesBack(t *testing.T) {
 	Must(t, os.Remove(n.Conflist))
 	Write(t, conf, singleConf)
 	before := files(n)
-	n.UseBuild(Released(t)).StartAgent().Stop()
+	n.UseBuild(Released(t, "9821cdd")).StartAgent().Stop()
 	Must(t, unchanged(conf, ""))
 
 	agent := n.UseBuild(Current()).StartAgent()

@@ -55,7 +55,7 @@ func TestOnlyRootTheKubeletAndNamedUsersPassZtunnel(t *testing.T) {
 
 func TestAnUpgradeNarrowsTheProbeRuleUnnoticed(t *testing.T) {
 	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
-		agent := n.UseBuild(Released(t)).StartAgent(backend)
+		agent := n.UseBuild(Released(t, "8687576")).StartAgent(backend)
 		z := n.StartZtunnel()
 		pod := n.NewPod(n.Namespace(true), Spec{Families: dualStack}).Add().Run()
 		Eventually(t, soon, enrolled(pod, z))

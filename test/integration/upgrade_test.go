@@ -6,8 +6,10 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
+	"istio-cni/internal/pure/message"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -25,9 +27,20 @@ func landings(p *Pod, proxy Owner) map[string][]string {
 	return all
 }
 
-func TestUpgradeIsUnnoticedByRunningPods(t *testing.T) {
+// fromEachRelease runs a test for each release that an upgrade can start from.
+func fromEachRelease(t *testing.T, test func(*testing.T, Build)) {
+	t.Parallel()
+	for _, commit := range Releases {
+		t.Run(commit, func(t *testing.T) { test(t, Released(t, commit)) })
+	}
+}
+
+func TestUpgradeIsUnnoticedByRunningPods(t *testing.T) { fromEachRelease(t, upgradeUnderTraffic) }
+
+func upgradeUnderTraffic(t *testing.T, old Build) {
 	subtests(t, Backends, func(t *testing.T, n *Node, backend Env) {
-		agent := n.UseBuild(Released(t)).StartAgent(backend)
+		runtimeVersion(n, "containerd://2.1.0")
+		agent := n.UseBuild(old).StartAgent(backend)
 		z := n.StartZtunnel()
 		ambient := n.NewPod(n.Namespace(true), Spec{Families: dualStack})
 		pristine := netState(t, ambient.NS)
@@ -45,12 +58,19 @@ func TestUpgradeIsUnnoticedByRunningPods(t *testing.T) {
 
 		watch := watchTraffic(t, ambient, Ambient)
 		agent.Stop()
-		n.UseBuild(Current()).StartAgent(backend)
+		agent = n.UseBuild(Current()).StartAgent(backend, unset)
+		startRuntime(t, n, sandboxOf(ambient), sandboxOf(sidecar))
 		Eventually(t, afterSweep, func() error { return Expect(z.Snapshots() == 2, "ztunnel has no new snapshot") })
 		settled(t, n, 2)
 		watch.end()
 		after := survey()
+		report, err := agent.Ask(message.Report)
+		Must(t, err)
 		Must(t, errors.Join(
+			hasGuard(agent, message.GuardDropIn, true)(),
+			hasGuard(agent, message.GuardNRI, true)(),
+			hasGuard(agent, message.GuardProtect, backend["NATIVE_NFTABLES"] == "true")(),
+			Expect(!strings.Contains(JSON(report.History), "gaps"), "the history is %s", JSON(report.History)),
 			Expect(after == before, "connections landed on\n%s\nand now on\n%s", before, after),
 			Expect(len(z.Dropped()) == 0, "ztunnel dropped %q", z.Dropped()),
 			ambient.ServedBy(z)))
@@ -67,6 +87,10 @@ func TestUpgradeIsUnnoticedByRunningPods(t *testing.T) {
 }
 
 func TestUpgradeTakesOverAndUndoesEachWayToInstall(t *testing.T) {
+	fromEachRelease(t, upgradeEachInstall)
+}
+
+func upgradeEachInstall(t *testing.T, old Build) {
 	type way struct {
 		file, text string
 		env        Env
@@ -81,7 +105,7 @@ func TestUpgradeTakesOverAndUndoesEachWayToInstall(t *testing.T) {
 		runtimeVersion(n, "containerd://2.1.0")
 		Write(t, n.ConfDir+"/"+w.file, w.text)
 		before := files(n)
-		n.UseBuild(Released(t)).StartAgent(w.env).Stop()
+		n.UseBuild(old).StartAgent(w.env).Stop()
 		Must(t, n.Installed())
 
 		agent := n.UseBuild(Current()).StartAgent(w.env)
@@ -93,10 +117,14 @@ func TestUpgradeTakesOverAndUndoesEachWayToInstall(t *testing.T) {
 }
 
 func TestUpgradeLetsEitherPluginWorkWithTheOtherAgent(t *testing.T) {
+	fromEachRelease(t, mixPluginAndAgent)
+}
+
+func mixPluginAndAgent(t *testing.T, old Build) {
 	type mix struct{ agent, plugin Build }
 	subtests(t, map[string]mix{
-		"old agent":  {Released(t), Current()},
-		"old plugin": {Current(), Released(t)},
+		"old agent":  {old, Current()},
+		"old plugin": {Current(), old},
 	}, func(t *testing.T, n *Node, m mix) {
 		n.UseBuild(m.agent).StartAgent()
 		z := n.StartZtunnel()
@@ -143,8 +171,10 @@ func stillThere(then, now []string) error {
 	return Expect(len(then) > 0 && len(lost) == 0, "%q are lost, of %q", lost, then)
 }
 
-func TestUpgradeKeepsTheNamesOfMetricsStatusAndFlags(t *testing.T) {
-	n, old := newNode(t), Released(t)
+func TestUpgradeKeepsTheNamesOfMetricsStatusAndFlags(t *testing.T) { fromEachRelease(t, compareNames) }
+
+func compareNames(t *testing.T, old Build) {
+	n := newNode(t)
 	agent, z, _ := meshNode(n.UseBuild(old))
 	metrics, keys := agent.MetricTypes(), statusKeys(t, n, old)
 	agent.Stop()
@@ -156,5 +186,5 @@ func TestUpgradeKeepsTheNamesOfMetricsStatusAndFlags(t *testing.T) {
 		stillThere(keys, statusKeys(t, n, Current())),
 		stillThere(flagNames(t, old), flagNames(t, Current()))))
 	Run(t, nil, "", "helm", "template", Repo("deploy/charts/istio-cni"),
-		"--values", Repo(".tools/released/deploy/charts/istio-cni/values.yaml"))
+		"--values", old.Chart()+"/values.yaml")
 }

@@ -25,7 +25,7 @@ func TestRelativeLinksLeadSomewhere(t *testing.T) {
 		t.Fatal(err)
 	}
 	links := 0
-	for _, page := range append(pages, "README.md", "SECURITY.md") {
+	for _, page := range append(pages, "README.md", "CHANGELOG.md", "SECURITY.md") {
 		for i, line := range prose(t, page) {
 			for _, match := range linkTarget.FindAllStringSubmatch(codeSpan.ReplaceAllString(line, ""), -1) {
 				links++
