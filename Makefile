@@ -49,7 +49,7 @@ install: ## Install the programs, the chart, the dashboard and the docs under PR
 	$(BUILD) -o '$(DESTDIR)$(PREFIX)/bin/' $(HOST_PROGRAMS)
 	rm -rf '$(SHARE)/deploy' '$(SHARE)/docs'
 	mkdir -p '$(SHARE)'
-	cp -R README.md SECURITY.md deploy docs '$(SHARE)'
+	cp -R README.md CHANGELOG.md SECURITY.md deploy docs '$(SHARE)'
 	sed -e 's/^version:.*/version: $(CHART_VERSION)/' -e 's/^appVersion:.*/appVersion: "$(VERSION)"/' \
 		deploy/charts/istio-cni/Chart.yaml >'$(SHARE)/deploy/charts/istio-cni/Chart.yaml'
 

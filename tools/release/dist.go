@@ -62,6 +62,7 @@ func (r *release) nodeArchive(p platform) (file, error) {
 	a.copy(p.program(pluginName), pluginName, executable)
 	a.addNotices(noticesName)
 	a.copy("README.md", "README.md", text)
+	a.copy("CHANGELOG.md", "CHANGELOG.md", text)
 	a.copy("SECURITY.md", "SECURITY.md", text)
 	a.copyTree("docs", "docs")
 	data, err := a.tarGz()

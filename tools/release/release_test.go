@@ -90,7 +90,8 @@ func checkout(t *testing.T) *release {
 	for path, content := range map[string]string{
 		"go.mod": string(goMod), "go.sum": string(goSum),
 		"main.go":   fmt.Sprintf("package main\nimport _ %q\nfunc main() {}\n", linkedModule),
-		"README.md": "", "SECURITY.md": "", "docs/install.md": "", "deploy/grafana/istio-cni.json": "{}",
+		"README.md": "", "CHANGELOG.md": "", "SECURITY.md": "",
+		"docs/install.md": "", "deploy/grafana/istio-cni.json": "{}",
 		"deploy/charts/istio-cni/Chart.yaml":   "apiVersion: v2\nversion: 0.0.0\nappVersion: dev\n",
 		"package/DEBIAN/control":               "Package: iptables\nVersion: 1.8+1\nArchitecture: all\n",
 		"package/usr/sbin/xtables-nft-multi":   "wanted",
