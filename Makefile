@@ -22,7 +22,7 @@ export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(CURDIR)/.tools/kubernetes/bin:$(PATH):/usr/sbin:/sbin
 
 HOST := $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
-BUILD := go build -ldflags '-s -w -X istio-cni/internal/pure/version.Version=$(VERSION)'
+BUILD := go build -ldflags '-s -w -X istio-cni/pkg/agentapi.Version=$(VERSION)'
 # make lint runs vet.
 TEST := go test -vet=off -count=1 -run '$(RUN)'
 NODE_PROGRAMS := ./cmd/install-cni ./cmd/istio-cni
@@ -58,7 +58,7 @@ demo: build ## Capture four pods on a private node (root)
 	@go run ./test/demo
 
 unit: ## Run the unit tests, which need no root
-	$(TEST) ./cmd/... ./internal/... ./pkg/...
+	$(TEST) ./cmd/... ./pkg/...
 
 test: build unit race ## Run all tests but those of e2e (root)
 	@tools/setup node chart monitoring released
@@ -107,7 +107,7 @@ pins: ## Pin the image to Debian's newest packages
 
 generate: ## Regenerate the ztunnel messages (needs protoc)
 	go build -o .tools/bin/ google.golang.org/protobuf/cmd/protoc-gen-go
-	protoc --go_out=. --go_opt=paths=source_relative internal/node/zdspb/zds.proto
+	protoc --go_out=. --go_opt=paths=source_relative pkg/nodeagent/zds/zdspb/zds.proto
 
 clean: ## Remove what the build made
 	rm -rf bin dist .tools

@@ -13,12 +13,11 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/spf13/cobra"
 
-	"istio-cni/internal/program/cli"
-	"istio-cni/internal/program/uninstall"
-	"istio-cni/internal/pure/settings"
-	"istio-cni/internal/pure/version"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/install"
 	"istio-cni/pkg/nodeagent"
+	"istio-cni/pkg/settings"
 )
 
 // heapShare of the cgroup's limit leaves room for the binary, for iptables, and for the kernel's part of our sockets.
@@ -38,7 +37,7 @@ func agentCommand() *cobra.Command {
 		Short: "Run the istio-cni node agent",
 		Long: "Run the istio-cni node agent. Each flag is also a variable: --ambient-enabled is AMBIENT_ENABLED.\n\n" +
 			"The subcommands exit with 1 when they find something wrong, and with 2 when they cannot do their work.",
-		Version:           version.Version,
+		Version:           agentapi.Version,
 		Args:              cobra.NoArgs,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		RunE: func(command *cobra.Command, _ []string) error {
@@ -74,11 +73,11 @@ func uninstallCommand() *cobra.Command {
 			ctx, stop := untilSignal()
 			defer stop()
 			if wait {
-				return uninstall.RunAndWait(ctx, &set, set.Log.Logger())
+				return install.CleanNodeAndWait(ctx, &set, set.Log.Logger())
 			}
-			ctx, cancel := context.WithTimeout(ctx, uninstall.Timeout)
+			ctx, cancel := context.WithTimeout(ctx, install.CleanTimeout)
 			defer cancel()
-			return uninstall.Run(ctx, &set, set.Log.Logger())
+			return install.CleanNode(ctx, &set, set.Log.Logger())
 		},
 	}
 	set.Flags(command.Flags())

@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"istio-cni/internal/program/fleet"
+	"istio-cni/pkg/cli/fleet"
 )
 
 func main() { os.Exit(fleet.Main()) }

@@ -9,11 +9,11 @@ import (
 	"os"
 	"path/filepath"
 
-	"istio-cni/internal/pure/netconf"
+	"istio-cni/pkg/agentapi"
 )
 
-func (i *Installer) binaryPath() string { return filepath.Join(i.mounts.binDir, netconf.Type) }
-func (i *Installer) markPath() string   { return filepath.Join(i.mounts.binDir, netconf.UninstallMark) }
+func (i *Installer) binaryPath() string { return filepath.Join(i.mounts.binDir, agentapi.PluginType) }
+func (i *Installer) markPath() string   { return filepath.Join(i.mounts.binDir, agentapi.UninstallMark) }
 
 // syncBinary first removes the mark of an earlier uninstall, with which the plugin would pass pods through.
 func (i *Installer) syncBinary() (wrote bool, err error) {

@@ -8,7 +8,7 @@ import (
 	"reflect"
 	"slices"
 
-	"istio-cni/internal/pure/netconf"
+	"istio-cni/pkg/agentapi"
 )
 
 // The edits here splice bytes, and never decode and encode the file, so that taking our entry out
@@ -44,7 +44,7 @@ func newPlugin(text []byte) plugin {
 	return p
 }
 
-func (p plugin) isOurs() bool { return p.Type == netconf.Type }
+func (p plugin) isOurs() bool { return p.Type == agentapi.PluginType }
 
 // A member is a value in a JSON object or array, and where it is.
 type member struct {

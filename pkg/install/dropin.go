@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/settings"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
@@ -113,11 +113,11 @@ func (i *Installer) whyNoDropIn(ctx context.Context, d *directory, primary *netw
 }
 
 // DropIn says whether our entry is in a drop-in file, as of the last pass.
-func (i *Installer) DropIn() message.Guard {
+func (i *Installer) DropIn() agentapi.Guard {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if filepath.Base(i.config) == dropInName {
-		return message.Guard{Name: message.GuardDropIn, On: true}
+		return agentapi.Guard{Name: agentapi.GuardDropIn, On: true}
 	}
-	return message.Guard{Name: message.GuardDropIn, Detail: cmp.Or(i.noDropIn, "the plugin is not installed")}
+	return agentapi.Guard{Name: agentapi.GuardDropIn, Detail: cmp.Or(i.noDropIn, "the plugin is not installed")}
 }

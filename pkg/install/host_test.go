@@ -13,8 +13,8 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/settings"
 )
 
 const (
@@ -44,7 +44,7 @@ func newHost(t *testing.T, configs files, options ...func(*settings.Install)) ho
 	for _, option := range options {
 		option(&set)
 	}
-	entry := netconf.Entry{Name: netconf.Type, Type: netconf.Type, RunDir: root + "/run"}
+	entry := agentapi.ConfigEntry{Name: agentapi.PluginType, Type: agentapi.PluginType, RunDir: root + "/run"}
 	h := host{New(set, entry, slog.New(slog.DiscardHandler)), t}
 	h.mounts = mounts{hostRoot: root, binDir: root + "/bin", pluginSource: root + "/plugin", serviceAccount: root + "/sa"}
 	h.runs(Host{Runtime: "containerd://2.1.0"}, nil)

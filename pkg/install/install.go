@@ -17,8 +17,8 @@ import (
 	"time"
 	"unicode"
 
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/settings"
 )
 
 const (
@@ -38,7 +38,7 @@ type Installer struct {
 	Displaced func() bool
 
 	set    settings.Install
-	entry  netconf.Entry
+	entry  agentapi.ConfigEntry
 	mounts mounts
 	log    *slog.Logger
 
@@ -62,7 +62,7 @@ type mounts struct {
 }
 
 // New returns an installer of entry.
-func New(set settings.Install, entry netconf.Entry, log *slog.Logger) *Installer {
+func New(set settings.Install, entry agentapi.ConfigEntry, log *slog.Logger) *Installer {
 	return &Installer{
 		Count:     func(string) {},
 		Displaced: func() bool { return false },

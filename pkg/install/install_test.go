@@ -11,7 +11,7 @@ import (
 	"testing/iotest"
 	"time"
 
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/settings"
 )
 
 func TestChainIsNotJoinedWithoutAKubeconfig(t *testing.T) {

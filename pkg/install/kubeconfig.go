@@ -8,10 +8,12 @@ import (
 	"path/filepath"
 	"strings"
 
-	"istio-cni/internal/pure/netconf"
+	"istio-cni/pkg/agentapi"
 )
 
-func (i *Installer) kubeconfigPath() string { return filepath.Join(i.entry.RunDir, netconf.Kubeconfig) }
+func (i *Installer) kubeconfigPath() string {
+	return filepath.Join(i.entry.RunDir, agentapi.KubeconfigFile)
+}
 
 // syncKubeconfig writes the plugin's credentials, or removes them if it is to have none.
 func (i *Installer) syncKubeconfig() (wrote bool, err error) {
@@ -51,7 +53,7 @@ func (i *Installer) kubeconfig() ([]byte, error) {
 		}
 		cluster["certificate-authority-data"] = authority
 	}
-	const name = netconf.Type
+	const name = agentapi.PluginType
 	return json.MarshalIndent(object{
 		"apiVersion":      "v1",
 		"kind":            "Config",

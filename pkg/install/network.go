@@ -12,7 +12,7 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
-	"istio-cni/internal/pure/netconf"
+	"istio-cni/pkg/agentapi"
 )
 
 const listExt = ".conflist"
@@ -55,8 +55,8 @@ func (n *network) read() error {
 		return err
 	}
 	n.mode, n.modified = info.Mode().Perm(), info.ModTime()
-	if !info.Mode().IsRegular() || info.Size() > netconf.MaxSize {
-		return fmt.Errorf("it is not a regular file of at most %d bytes", netconf.MaxSize)
+	if !info.Mode().IsRegular() || info.Size() > agentapi.MaxConfigSize {
+		return fmt.Errorf("it is not a regular file of at most %d bytes", agentapi.MaxConfigSize)
 	}
 	n.data, err = os.ReadFile(n.path)
 	return err

@@ -9,7 +9,7 @@ import (
 	"io/fs"
 	"path/filepath"
 
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/settings"
 )
 
 // A plan leaves our entry in one file and in no other.

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/settings"
 )
 
 type layout struct {

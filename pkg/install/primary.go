@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/settings"
 )
 
 // findPrimary returns the config that the runtime would use if our copies were not there.

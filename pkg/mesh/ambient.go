@@ -3,8 +3,8 @@ package mesh
 import (
 	"strings"
 
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/rules"
 )
 
 // ambientPlan never fails. A running pod can be given a bad value at any time, and that must not

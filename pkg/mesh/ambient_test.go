@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/annotation"
+	"istio-cni/pkg/annotation"
 )
 
 func TestAmbientAnnotations(t *testing.T) {

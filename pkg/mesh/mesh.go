@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/rules"
 )
 
 // Mode is how a pod takes part in the mesh.

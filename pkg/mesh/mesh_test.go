@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/rules"
 )
 
 type values = map[string]string

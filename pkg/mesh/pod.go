@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/pure/annotation"
+	"istio-cni/pkg/annotation"
 )
 
 const (

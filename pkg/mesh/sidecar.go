@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"strings"
 
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/rules"
 )
 
 // defaultProxyID stands in for 0 too: under TPROXY the proxy runs as root and is known by its group.

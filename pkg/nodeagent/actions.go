@@ -8,12 +8,12 @@ import (
 	"reflect"
 	"time"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/zds"
+	"istio-cni/pkg/rules"
 )
 
 const (
@@ -174,7 +174,7 @@ func knownBeforeWrite(p *pod, plan plan) decide.Written {
 	return decide.Written{
 		Enrolled:   box.Enrolled(),
 		WasOutside: (p.capture.wasOutside || box.FromRuntime()) && !p.capture.unconfirmed,
-		SamePlan:   sameCapture && box.Writer == version.Version,
+		SamePlan:   sameCapture && box.Writer == agentapi.Version,
 		Verified:   !p.capture.verifiedAt.IsZero(),
 	}
 }
@@ -187,12 +187,12 @@ func recordCapture(p *pod, plan plan) {
 		return
 	}
 	isRecorded := box.Sidecar != nil || reflect.DeepEqual(box.Capture(), plan.Capture)
-	if isRecorded && box.Writer == version.Version {
+	if isRecorded && box.Writer == agentapi.Version {
 		return
 	}
 	box.Sidecar = cmp.Or(box.Sidecar, plan.Capture.Sidecar)
 	box.Ambient, box.AmbientCapture = plan.Mode == mesh.Ambient, plan.Capture.Ambient
-	box.Writer = version.Version
+	box.Writer = agentapi.Version
 	p.slot.Save()
 }
 

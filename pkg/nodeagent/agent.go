@@ -13,16 +13,15 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"istio-cni/internal/node/history"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/node/record"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/settings"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/install"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/nodeagent/history"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/nodeagent/zds"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/sandbox/record"
+	"istio-cni/pkg/settings"
 )
 
 var errUnlisted = errors.New("waiting for the API server's list of pods and namespaces")
@@ -43,7 +42,7 @@ type agent struct {
 
 	installer *install.Installer
 	ztunnel   *zds.Server
-	gate      *nrigate.Gate
+	gate      *nri.Gate
 	// probes is nil with ambient mode off.
 	probes *probeRule
 
@@ -68,7 +67,7 @@ func Run(ctx context.Context, set *settings.Settings) error {
 	if err != nil {
 		return fmt.Errorf("connecting to the API server: %w", err)
 	}
-	log.Info("starting", "version", version.Version, "node", set.Node, "ambient", set.Mesh.Ambient,
+	log.Info("starting", "version", agentapi.Version, "node", set.Node, "ambient", set.Mesh.Ambient,
 		"backend", node.backend, "why", node.backendWhy)
 	if err := node.protectionFault(); err != nil {
 		log.Warn("PROTECT_RULES has no effect here, so rules are healed as usual", "error", err)
@@ -176,7 +175,7 @@ func (a *agent) wireAnswers() {
 		began:      time.Now(),
 		ready:      make(chan struct{}),
 	}
-	a.gate = &nrigate.Gate{
+	a.gate = &nri.Gate{
 		// Istio's chart does not mount the socket.
 		Sockets:  []string{a.node.set.NRISocket, settings.ThroughHostRoot(a.node.set.NRISocket)},
 		Required: a.node.set.NRI == settings.On,
@@ -217,9 +216,9 @@ func (a *agent) wireAnswers() {
 
 func newInstaller(log *slog.Logger, node *node, api *kube.Client, m *metrics) *install.Installer {
 	set := node.set
-	installer := install.New(set.Install, netconf.Entry{
-		Name:              netconf.Type,
-		Type:              netconf.Type,
+	installer := install.New(set.Install, agentapi.ConfigEntry{
+		Name:              agentapi.PluginType,
+		Type:              agentapi.PluginType,
 		RunDir:            set.RunDir,
 		PodNamespace:      set.Namespace,
 		Ambient:           set.Mesh.Ambient,

@@ -12,12 +12,12 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/node/kube/kubetest"
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube/kubetest"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/nodeagent/zds"
+	"istio-cni/pkg/rules"
 )
 
 var noRules rules.Capture
@@ -25,17 +25,17 @@ var noRules rules.Capture
 func TestAnAmbientPodFromAddToDel(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	if r.kernel("a").holds.Ambient == nil || r.peers.serves() != "a" {
 		t.Fatalf("ADD has returned with the rules %v and the workloads %v", r.kernel("a").holds, r.peers.workloads)
 	}
-	r.expectState(message.Captured)
+	r.expectState(agentapi.Captured)
 	r.expectWrite("PATCH", `"ambient.istio.io/redirection":"enabled"`)
 
-	r.call(message.Del, "b")
-	r.expectState(message.Captured)
-	r.call(message.Del, "a")
-	r.expectState(message.Waiting)
+	r.call(agentapi.Del, "b")
+	r.expectState(agentapi.Captured)
+	r.call(agentapi.Del, "a")
+	r.expectState(agentapi.Waiting)
 	if records := r.dispatcher.sandboxes.Records.UIDs(); len(r.peers.workloads) > 0 || len(records) > 0 {
 		t.Errorf("DEL has left %v and %v", r.peers.workloads, records)
 	}
@@ -43,14 +43,14 @@ func TestAnAmbientPodFromAddToDel(t *testing.T) {
 
 func TestARefusedAddHoldsNothing(t *testing.T) {
 	r := newRig(t)
-	r.expectCode(r.newCall(message.Add, "a"), types.ErrTryAgainLater)
+	r.expectCode(r.newCall(agentapi.Add, "a"), types.ErrTryAgainLater)
 	r.putPod("", sidecar("http"))
-	r.expectCode(r.newCall(message.Add, "a"), types.ErrInvalidNetworkConfig)
+	r.expectCode(r.newCall(agentapi.Add, "a"), types.ErrInvalidNetworkConfig)
 	r.putPod("ambient", nil)
 	r.peers.answer = zds.ErrNoZtunnel
-	r.expectCode(r.newCall(message.Add, "a"), types.ErrTryAgainLater)
+	r.expectCode(r.newCall(agentapi.Add, "a"), types.ErrTryAgainLater)
 	r.peers.answer, r.kernel("b").broken = nil, errors.New("no such module")
-	r.expectCode(r.newCall(message.Add, "b"), types.ErrInternal)
+	r.expectCode(r.newCall(agentapi.Add, "b"), types.ErrInternal)
 	if len(r.peers.workloads) > 0 || len(r.peers.probed[podUID]) > 0 || r.cluster.Wrote("redirection") {
 		t.Errorf("it has left %v and %v, or an annotation", r.peers.workloads, r.peers.probed)
 	}
@@ -59,12 +59,12 @@ func TestARefusedAddHoldsNothing(t *testing.T) {
 func TestTheNewestSandboxWins(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	overtaken := r.newCall(message.Add, "a")
-	r.call(message.Add, "b")
-	abandoned := r.newCall(message.Add, "c")
+	overtaken := r.newCall(agentapi.Add, "a")
+	r.call(agentapi.Add, "b")
+	abandoned := r.newCall(agentapi.Add, "c")
 	abandoned.callerGone = func() bool { return true }
-	deleted := r.newCall(message.Add, "d")
-	r.call(message.Del, "d")
+	deleted := r.newCall(agentapi.Add, "d")
+	r.call(agentapi.Del, "d")
 	for _, stale := range []*call{overtaken, abandoned, deleted} {
 		r.expectCode(stale, types.ErrTryAgainLater)
 		if got := r.peers.serves(); got != "b" {
@@ -76,12 +76,12 @@ func TestTheNewestSandboxWins(t *testing.T) {
 func TestGCSparesWhatCameAfterItsList(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	early := r.newCall(message.GC, "x")
-	r.call(message.Add, "a")
+	early := r.newCall(agentapi.GC, "x")
+	r.call(agentapi.Add, "a")
 	r.expectCode(early, 0)
-	r.expectState(message.Captured)
-	r.call(message.GC, "x")
-	r.expectState(message.Waiting)
+	r.expectState(agentapi.Captured)
+	r.call(agentapi.GC, "x")
+	r.expectState(agentapi.Waiting)
 }
 
 func TestAStaleCacheNeverSaysOutside(t *testing.T) {
@@ -90,7 +90,7 @@ func TestAStaleCacheNeverSaysOutside(t *testing.T) {
 	r.cluster.BreakWatches(true)
 	kubetest.Eventually(t, "the cache is stale", func() bool { return !r.reconciler.cache.Connected() })
 	r.setNamespace("ambient")
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	if r.kernel("a").holds.Ambient == nil {
 		t.Error("the pod has started uncaptured")
 	}
@@ -99,13 +99,13 @@ func TestAStaleCacheNeverSaysOutside(t *testing.T) {
 func TestJoiningAndLeavingAreNoGaps(t *testing.T) {
 	r := newRig(t)
 	r.putPod("", nil)
-	r.call(message.Add, "a")
-	r.expectState(message.Outside)
+	r.call(agentapi.Add, "a")
+	r.expectState(agentapi.Outside)
 	r.putPod("ambient", nil)
-	r.expectState(message.Uncaptured)
+	r.expectState(agentapi.Uncaptured)
 	r.look()
-	r.expectState(message.Captured)
-	if gaps := r.ask(message.Report).History.Pods[0].Gaps; len(gaps) > 0 {
+	r.expectState(agentapi.Captured)
+	if gaps := r.ask(agentapi.Report).History.Pods[0].Gaps; len(gaps) > 0 {
 		t.Errorf("joining has left the gaps %v", gaps)
 	}
 
@@ -120,17 +120,17 @@ func TestJoiningAndLeavingAreNoGaps(t *testing.T) {
 func TestAFlushIsSeenHealedAndTold(t *testing.T) {
 	r := newRig(t)
 	r.putPod("", sidecar("80"))
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	kernel := r.kernel("a")
 	kernel.holds, kernel.ownNAT, kernel.broken = noRules, true, errors.New("busy")
-	r.expectState(message.Uncaptured)
+	r.expectState(agentapi.Uncaptured)
 	r.look()
 	kernel.broken = nil
 	r.look()
 
-	status := r.expectState(message.Captured)
+	status := r.expectState(agentapi.Captured)
 	r.expectWrite("events", `"reason":"Healed"`)
-	gaps := r.ask(message.Report).History.Pods[0].Gaps
+	gaps := r.ask(agentapi.Report).History.Pods[0].Gaps
 	if len(gaps) != 1 || gaps[0].Cause != "missing" || gaps[0].Ended.IsZero() {
 		t.Errorf("the gaps are %+v", gaps)
 	}
@@ -142,11 +142,11 @@ func TestAFlushIsSeenHealedAndTold(t *testing.T) {
 func TestASandboxKeepsTheSidecarCaptureThatItWasAddedWith(t *testing.T) {
 	r := newRig(t)
 	r.putPod("", sidecar("80"))
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	for _, edit := range []object{sidecar("443"), sidecar("bad"), nil} {
 		r.putPod("ambient", edit)
 		r.look()
-		explained := r.ask(message.Explain).Pod
+		explained := r.ask(agentapi.Explain).Pod
 		if held := r.kernel("a").holds.Sidecar; held == nil || held.ExcludeOutboundPorts[0].First != 80 || !explained.Edited {
 			t.Errorf("after the edit %v it has %+v, explained as %+v", edit, held, explained)
 		}
@@ -156,26 +156,26 @@ func TestASandboxKeepsTheSidecarCaptureThatItWasAddedWith(t *testing.T) {
 func TestCheckFailsOnlyForAPodThatIsNotCaptured(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	kernel := r.kernel("a")
 	r.peers.answer, kernel.holds = zds.ErrNoZtunnel, noRules
-	r.call(message.Check, "a")
+	r.call(agentapi.Check, "a")
 	kernel.broken = errors.New("busy")
-	r.call(message.Check, "a")
+	r.call(agentapi.Check, "a")
 	kernel.holds = noRules
-	r.expectCode(r.newCall(message.Check, "a"), message.CodeDrift)
+	r.expectCode(r.newCall(agentapi.Check, "a"), agentapi.CodeDrift)
 }
 
 func TestTheGatePassesACapturedPodWithoutZtunnel(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
 	gate := gateAgent{r.server, r.dispatcher.displaced}
-	named := nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
+	named := nri.Sandbox{Sandbox: r.newCall(agentapi.Add, "a").Sandbox}
 	named.Path = "/nowhere"
 	if gate.Capture(t.Context(), named) == nil || gate.KnowsEnough(named) {
 		t.Error("a sandbox that the agent cannot open was let through")
 	}
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	if !gate.KnowsEnough(named) {
 		t.Error("a slow agent would refuse it")
 	}
@@ -187,9 +187,9 @@ func TestARefusedAnnotationShows(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
 	r.cluster.AnswerWrites(http.StatusForbidden)
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	kubetest.Eventually(t, "the pod is unserved", func() bool {
-		return r.ask(message.Status).Node.Pods[0].State == message.Unserved
+		return r.ask(agentapi.Status).Node.Pods[0].State == agentapi.Unserved
 	})
 	r.cluster.AnswerWrites(0)
 	r.look()
@@ -199,11 +199,11 @@ func TestARefusedAnnotationShows(t *testing.T) {
 func TestADeletedPodIsForgotten(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)
-	r.call(message.Add, "a")
+	r.call(agentapi.Add, "a")
 	r.cluster.Put(podPath, nil)
 	kubetest.Eventually(t, "the pod has gone", func() bool { return r.reconciler.cache.Pod(podUID) == nil })
 	r.look()
-	if len(r.pods.all()) > 0 || len(r.peers.workloads) > 0 || len(r.ask(message.Report).History.Pods) > 0 {
+	if len(r.pods.all()) > 0 || len(r.peers.workloads) > 0 || len(r.ask(agentapi.Report).History.Pods) > 0 {
 		t.Errorf("the agent still has %v and %v", r.pods.all(), r.peers.workloads)
 	}
 }
@@ -291,7 +291,7 @@ func TestTheRecentLogKeepsItsLastWholeLines(t *testing.T) {
 func TestASlowAgentLetsAKnownPodOutsideTheMeshStart(t *testing.T) {
 	r := newRig(t)
 	gate := gateAgent{r.server, r.dispatcher.displaced}
-	named := nrigate.Sandbox{Sandbox: r.newCall(message.Add, "a").Sandbox}
+	named := nri.Sandbox{Sandbox: r.newCall(agentapi.Add, "a").Sandbox}
 	if gate.KnowsEnough(named) {
 		t.Error("a pod that the agent has not heard of would start")
 	}

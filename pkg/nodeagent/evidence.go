@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
 
@@ -15,10 +15,10 @@ import (
 const maxBundle = 16 << 20
 
 // report joins the history to the pods as they are now.
-func (op *operator) report(pods []inspection) *message.History {
+func (op *operator) report(pods []inspection) *agentapi.History {
 	report := op.history.Snapshot()
 	report.Node = op.node.set.Node
-	byUID := map[string]message.PodHistory{}
+	byUID := map[string]agentapi.PodHistory{}
 	for _, past := range report.Pods {
 		byUID[past.UID] = past
 	}
@@ -28,25 +28,25 @@ func (op *operator) report(pods []inspection) *message.History {
 			continue
 		}
 		entry.PodStatus = found.PodStatus
-		if found.State != message.Captured && found.State != message.Unserved {
+		if found.State != agentapi.Captured && found.State != agentapi.Unserved {
 			entry.CapturedSince = time.Time{}
 		}
 		byUID[found.UID] = entry
 	}
 
-	report.Pods = make([]message.PodHistory, 0, len(byUID))
+	report.Pods = make([]agentapi.PodHistory, 0, len(byUID))
 	for _, entry := range byUID {
 		report.Pods = append(report.Pods, entry)
 	}
-	slices.SortFunc(report.Pods, func(a, b message.PodHistory) int {
+	slices.SortFunc(report.Pods, func(a, b agentapi.PodHistory) int {
 		return cmp.Or(byName(a.PodStatus, b.PodStatus), cmp.Compare(a.UID, b.UID))
 	})
 	return &report
 }
 
 // bundle gathers what a bug report needs.
-func (op *operator) bundle(ctx context.Context) message.Reply {
-	files := map[string]string{message.LogFile: op.recentLog.String()}
+func (op *operator) bundle(ctx context.Context) agentapi.Reply {
+	files := map[string]string{agentapi.LogFile: op.recentLog.String()}
 	room := maxBundle
 	pods := op.survey(ctx, func(p *pod) {
 		box, plan := p.slot.Current, op.reconciler.of(p)
@@ -58,18 +58,18 @@ func (op *operator) bundle(ctx context.Context) message.Reply {
 			text = "# the plan\n" + plan.Capture.Words(box.Addrs) + withFailure(box.Kernel.Dump(ctx))
 			room -= len(text)
 		}
-		files[message.RulesFiles+p.name()] = text
+		files[agentapi.RulesFiles+p.name()] = text
 	})
 	if probes := op.examiner.probes; probes != nil {
 		// No namespace can have this name. The node's other rules and routes are not ours to hand out.
-		files[message.RulesFiles+"_node"] = withFailure(probes.Dump(ctx))
+		files[agentapi.RulesFiles+"_node"] = withFailure(probes.Dump(ctx))
 	}
 	for name, text := range op.installer.Configs() {
-		files[message.ConfigFiles+name] = text
+		files[agentapi.ConfigFiles+name] = text
 	}
 	settings, err := json.MarshalIndent(op.node.set, "", "  ")
-	files[message.ConfigFiles+"agent-settings.json"] = withFailure(string(settings), err)
-	return message.Reply{
+	files[agentapi.ConfigFiles+"agent-settings.json"] = withFailure(string(settings), err)
+	return agentapi.Reply{
 		Node:     op.status(pods),
 		Findings: op.examiner.findings(ctx, pods),
 		History:  op.report(pods),

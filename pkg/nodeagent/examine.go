@@ -5,15 +5,15 @@ import (
 	"net/netip"
 	"slices"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/program/doctor"
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/inspect"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/nodeagent/zds"
 )
 
 // probesAtOnce bounds the test connections, each of which can take two seconds to fail.
@@ -33,13 +33,13 @@ type examiner struct {
 	installer *install.Installer
 	ztunnel   *zds.Server
 	starts    *startCounter
-	gate      *nrigate.Gate
+	gate      *nri.Gate
 	// probes is nil with ambient mode off.
 	probes *probeRule
 }
 
-func (e *examiner) findings(ctx context.Context, pods []inspection) []message.Finding {
-	facts := doctor.Facts{
+func (e *examiner) findings(ctx context.Context, pods []inspection) []agentapi.Finding {
+	facts := inspect.Facts{
 		Settings:      e.node.set,
 		Backend:       e.node.backend,
 		Installer:     e.installer.Inspect(),
@@ -50,16 +50,16 @@ func (e *examiner) findings(ctx context.Context, pods []inspection) []message.Fi
 		GateExpected:  e.gate.Expected(),
 		DropIn:        e.installer.DropIn().On,
 		UncalledPods:  e.starts.uncalled(),
-		Pods:          make([]doctor.Pod, len(pods)),
+		Pods:          make([]inspect.Pod, len(pods)),
 	}
 	if e.node.canEnter {
-		facts.FailedTrials = doctor.TryKernel(ctx, e.node.backend, e.node.set.Mesh)
+		facts.FailedTrials = inspect.TryKernel(ctx, e.node.backend, e.node.set.Mesh)
 	}
 	if facts.APIConnected {
 		facts.Cilium = e.ciliumConfig(ctx)
 	}
 	for i, found := range pods {
-		facts.Pods[i] = doctor.Pod{
+		facts.Pods[i] = inspect.Pod{
 			PodStatus:        found.PodStatus,
 			Networks:         found.obj.Annotations[annotation.Networks],
 			SandboxedRuntime: found.outcome.facts.Pod.SandboxedRuntime,
@@ -71,7 +71,7 @@ func (e *examiner) findings(ctx context.Context, pods []inspection) []message.Fi
 		facts.ProbeRule = e.probes.problem()
 		facts.Probes = e.probe(ctx, pods)
 	}
-	return doctor.Judge(facts)
+	return inspect.Judge(facts)
 }
 
 // ciliumConfig is empty if Cilium's settings may not be read, as under Istio's chart.
@@ -85,17 +85,17 @@ func (e *examiner) ciliumConfig(ctx context.Context) map[string]string {
 }
 
 // probe tries a health probe to each address of each enrolled pod.
-func (e *examiner) probe(ctx context.Context, pods []inspection) (probes []*doctor.Probe) {
+func (e *examiner) probe(ctx context.Context, pods []inspection) (probes []*inspect.Probe) {
 	settings := e.node.set.Mesh
 	var addrs []netip.Addr
 	for _, found := range pods {
-		if found.Mode != mesh.Ambient || found.target == nil || found.State == message.Uncaptured {
+		if found.Mode != mesh.Ambient || found.target == nil || found.State == agentapi.Uncaptured {
 			continue
 		}
 		for _, addr := range found.target.addrs {
 			if addr.Is4() || settings.IPv6 {
 				addrs = append(addrs, addr)
-				probes = append(probes, &doctor.Probe{Pod: found.obj.Ref().String(), NS: found.target.ns, Addr: addr})
+				probes = append(probes, &inspect.Probe{Pod: found.obj.Ref().String(), NS: found.target.ns, Addr: addr})
 			}
 		}
 	}
@@ -103,7 +103,7 @@ func (e *examiner) probe(ctx context.Context, pods []inspection) (probes []*doct
 		return nil
 	}
 	strict, _ := e.probes.BehindBranchENI(addrs)
-	inParallel(probes, probesAtOnce, func(probe *doctor.Probe) {
+	inParallel(probes, probesAtOnce, func(probe *inspect.Probe) {
 		probe.StrictSecurityGroup = slices.Contains(strict, probe.Addr)
 		probe.Try(ctx, e.node.host, settings.Probe)
 	})

@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/program/uninstall"
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/install"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/rules"
 )
 
 const (
@@ -141,7 +141,7 @@ func (a *agent) uninstall(ctx context.Context) error {
 	a.sayLastWords(ctx)
 	// A listener that still ran would make its socket again.
 	a.life.stop()
-	return errors.Join(err, uninstall.RemoveRunFiles(a.node.set))
+	return errors.Join(err, install.RemoveRunFiles(a.node.set))
 }
 
 // leaveAmbient releases the pods if that was asked for. The probe rule stays while any pod needs it.

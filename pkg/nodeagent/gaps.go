@@ -6,12 +6,12 @@ import (
 	"slices"
 	"time"
 
-	"istio-cni/internal/node/history"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/history"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/settings"
 )
 
 // A cause says why rules had to be put right. Besides these there is one for each rules.Drift.
@@ -64,8 +64,8 @@ func (r *reporter) wrote(p *pod, plan plan, repair decide.Repair, drift rules.Dr
 }
 
 // gap returns a gap that has just been noticed, with the latest time at which it had surely not begun.
-func (r *reporter) gap(p *pod, why cause) message.Gap {
-	gap := message.Gap{Cause: string(why), Noticed: cmp.Or(p.look.began, time.Now())}
+func (r *reporter) gap(p *pod, why cause) agentapi.Gap {
+	gap := agentapi.Gap{Cause: string(why), Noticed: cmp.Or(p.look.began, time.Now())}
 	goodAt := []time.Time{p.obj.CreationTimestamp.Time, p.capture.verifiedAt}
 	switch {
 	case why == causeMissed:
@@ -93,9 +93,9 @@ func (r *reporter) recordOutcome(p *pod, o outcome) {
 		// There was nothing to compare its rules with.
 	case o.plan.Mode == mesh.None:
 		r.history.Left(p.uid, time.Now())
-	case o.State == message.Uncaptured && !o.Passing && isRunning:
+	case o.State == agentapi.Uncaptured && !o.Passing && isRunning:
 		r.history.Lost(historyPod(p), r.gap(p, cmp.Or(causeOfFailure(p, o), causeMissed)))
-	case o.rulesInPlace() && o.State != message.Uncaptured && o.State != message.Unknown:
+	case o.rulesInPlace() && o.State != agentapi.Uncaptured && o.State != agentapi.Unknown:
 		r.history.Captured(historyPod(p), time.Now())
 	}
 }

@@ -6,11 +6,11 @@ import (
 	"slices"
 	"time"
 
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/sandbox"
 )
 
 // gateAgent is the server as the NRI gate sees it.
@@ -21,7 +21,7 @@ type gateAgent struct {
 }
 
 // Capture is ADD for a sandbox that the plugin may or may not have announced.
-func (g gateAgent) Capture(ctx context.Context, described nrigate.Sandbox) error {
+func (g gateAgent) Capture(ctx context.Context, described nri.Sandbox) error {
 	named := described.Sandbox
 	if g.needsNoCapture(described) || g.displaced() {
 		return nil
@@ -42,7 +42,7 @@ func (g gateAgent) Capture(ctx context.Context, described nrigate.Sandbox) error
 	}
 	var openErr error
 	c.ns, openErr = g.sandboxes.Finder.Open(named.Path)
-	var reply message.Reply
+	var reply agentapi.Reply
 	switch {
 	case holds(p, c):
 		p.slot.Current.RuntimeID = named.ContainerID
@@ -62,7 +62,7 @@ func (g gateAgent) Capture(ctx context.Context, described nrigate.Sandbox) error
 }
 
 // needsNoCapture reports, without the API server, that the plugin would not hold the sandbox, or has let it through.
-func (g gateAgent) needsNoCapture(sandbox nrigate.Sandbox) bool {
+func (g gateAgent) needsNoCapture(sandbox nri.Sandbox) bool {
 	named := sandbox.Sandbox
 	if g.isExempt(named) || g.sandboxes.Finder.IsHostNetwork(named.Path) {
 		return true
@@ -81,8 +81,8 @@ func (g gateAgent) needsNoCapture(sandbox nrigate.Sandbox) bool {
 	return recorded != nil && recorded.ContainerID == named.ContainerID
 }
 
-func newGateCall(named message.Sandbox) *call {
-	return &call{Request: message.Request{Sandbox: named}, asked: time.Now(), reply: func(message.Reply) {}}
+func newGateCall(named agentapi.Sandbox) *call {
+	return &call{Request: agentapi.Request{Sandbox: named}, asked: time.Now(), reply: func(agentapi.Reply) {}}
 }
 
 // holds reports that the call is about the pod's present sandbox, whose plan is fixed already.
@@ -97,14 +97,14 @@ func holds(p *pod, c *call) bool {
 }
 
 // confirm answers for a container in a sandbox that the agent holds already.
-func (g gateAgent) confirm(ctx context.Context, p *pod) message.Reply {
+func (g gateAgent) confirm(ctx context.Context, p *pod) agentapi.Reply {
 	r := g.reconciler
 	o := r.converge(ctx, p, decide.Background)
 	// With its rules in place nothing gets past the mesh, so a restart of ztunnel must not fail the pod.
 	wasServed := p.capture.served || isAnnotated(p.obj)
 	if o.rulesInPlace() && wasServed {
 		r.reporter.report(p, o)
-		return message.Reply{}
+		return agentapi.Reply{}
 	}
 	if o.Refuse {
 		o = r.converge(ctx, p, decide.Gate)
@@ -113,13 +113,13 @@ func (g gateAgent) confirm(ctx context.Context, p *pod) message.Reply {
 	return replyTo(p, o)
 }
 
-func (g gateAgent) isExempt(named message.Sandbox) bool {
+func (g gateAgent) isExempt(named agentapi.Sandbox) bool {
 	settings := g.reconciler.settings
 	return settings.IsOwn(named.Namespace, named.Name) || slices.Contains(settings.ExcludeNamespaces, named.Namespace)
 }
 
 // Adopt saves a search. A pod that it fails for is the reconciler's to find and to report.
-func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
+func (g gateAgent) Adopt(ctx context.Context, sandbox nri.Sandbox) {
 	named := sandbox.Sandbox
 	// The runtime also lists the stopped sandboxes of deleted pods, which are not worth a request each.
 	obj, _ := g.cached(named)
@@ -145,14 +145,14 @@ func (g gateAgent) Adopt(ctx context.Context, sandbox nrigate.Sandbox) {
 }
 
 // KnowsEnough goes by the cache, and by the pod's last outcome.
-func (g gateAgent) KnowsEnough(sandbox nrigate.Sandbox) bool {
+func (g gateAgent) KnowsEnough(sandbox nri.Sandbox) bool {
 	obj, namespace := g.cached(sandbox.Sandbox)
 	if obj == nil {
 		return false
 	}
 	last := g.pods.lastOutcome(string(obj.UID), sandbox.ContainerID)
 	if last.rulesInPlace {
-		return last.status.State == message.Captured || isAnnotated(obj)
+		return last.status.State == agentapi.Captured || isAnnotated(obj)
 	}
 	if cache := g.reconciler.cache; !cache.Fresh() && cache.Busy() && last.runtimeID == "" {
 		return false

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"istio-cni/internal/pure/decide"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
 )
 
 const (

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"time"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/netconf"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/install"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
 )
 
 const (
@@ -47,7 +47,7 @@ func (r *hostReader) refresh(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	node, err := r.api.Node(ctx)
-	daemonSet, dsErr := r.api.DaemonSet(ctx, r.namespace, netconf.DaemonSet)
+	daemonSet, dsErr := r.api.DaemonSet(ctx, r.namespace, agentapi.DaemonSetName)
 	r.expires = time.Now().Add(hostLife)
 	if r.err = errors.Join(err, dsErr); r.err == nil {
 		r.isKnown = true

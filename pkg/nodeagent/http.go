@@ -11,7 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 )
 
 // serveHTTP opens the agent's ports, which last as long as its life.
@@ -69,13 +69,13 @@ func (h *health) handler() http.Handler {
 }
 
 // inspectHandler offers the operator's requests, and none of the plugin's.
-func inspectHandler(answer func(context.Context, message.Request) message.Reply) http.Handler {
+func inspectHandler(answer func(context.Context, agentapi.Request) agentapi.Reply) http.Handler {
 	mux := http.NewServeMux()
-	for _, op := range []message.Op{message.Status, message.Explain, message.Doctor, message.Report, message.Bundle} {
-		mux.HandleFunc("GET "+message.InspectPath+string(op), func(w http.ResponseWriter, r *http.Request) {
-			pod := message.Sandbox{Namespace: r.FormValue("namespace"), Name: r.FormValue("name")}
+	for _, op := range []agentapi.Op{agentapi.Status, agentapi.Explain, agentapi.Doctor, agentapi.Report, agentapi.Bundle} {
+		mux.HandleFunc("GET "+agentapi.InspectPath+string(op), func(w http.ResponseWriter, r *http.Request) {
+			pod := agentapi.Sandbox{Namespace: r.FormValue("namespace"), Name: r.FormValue("name")}
 			w.Header().Set("Content-Type", "application/json")
-			_ = json.NewEncoder(w).Encode(answer(r.Context(), message.Request{Op: op, Sandbox: pod}))
+			_ = json.NewEncoder(w).Encode(answer(r.Context(), agentapi.Request{Op: op, Sandbox: pod}))
 		})
 	}
 	return mux

@@ -8,11 +8,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/settings"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/settings"
 )
 
 // metrics are listed in docs/reference.md, and a test keeps that true.
@@ -84,7 +83,7 @@ func (m *metrics) watch(a *agent) {
 	with.NewGauge(prometheus.GaugeOpts{
 		Name:        "istio_cni_info",
 		Help:        "Always 1.",
-		ConstLabels: prometheus.Labels{"node": set.Node, "version": version.Version, "backend": string(a.node.backend)},
+		ConstLabels: prometheus.Labels{"node": set.Node, "version": agentapi.Version, "backend": string(a.node.backend)},
 	}).Set(1)
 	flag("istio_cni_install_ready", "1 if the agent is ready.", func() bool { return a.health.unready() == nil })
 	flag("istio_cni_api_connected", "1 if the agent is watching the API server.", a.reconciler.cache.Connected)
@@ -104,7 +103,7 @@ func (m *metrics) watch(a *agent) {
 }
 
 // countRequest uses the HTTP codes of Istio's metric.
-func (m *metrics) countRequest(reply message.Reply, took time.Duration) {
+func (m *metrics) countRequest(reply agentapi.Reply, took time.Duration) {
 	code := "500"
 	switch {
 	case reply.Error == "":
@@ -136,7 +135,7 @@ func (m *metrics) countGap(why cause, length time.Duration) {
 }
 
 // A gateCollector has no series on a node whose runtime has no NRI socket, so that no alert fires there.
-type gateCollector struct{ gate *nrigate.Gate }
+type gateCollector struct{ gate *nri.Gate }
 
 var gateDesc = prometheus.NewDesc("istio_cni_nri_connected", "1 if the NRI gate is connected.", nil, nil)
 
@@ -167,12 +166,12 @@ func (podCollector) Describe(out chan<- *prometheus.Desc) {
 func (c podCollector) Collect(out chan<- prometheus.Metric) {
 	type kind struct {
 		mode  mesh.Mode
-		state message.State
+		state agentapi.State
 	}
 	counts := map[kind]float64{
-		{mesh.Sidecar, message.Uncaptured}: 0,
-		{mesh.Ambient, message.Uncaptured}: 0,
-		{mesh.Ambient, message.Unserved}:   0,
+		{mesh.Sidecar, agentapi.Uncaptured}: 0,
+		{mesh.Ambient, agentapi.Uncaptured}: 0,
+		{mesh.Ambient, agentapi.Unserved}:   0,
 	}
 	var contested float64
 	for _, p := range c.pods.all() {

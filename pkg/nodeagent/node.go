@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"os"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/settings"
 )
 
 // A node is what the agent learns of its machine when it starts. Nothing in it changes.

@@ -8,15 +8,14 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/node/history"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/history"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/zds"
 	"istio-cni/pkg/redirect"
-	"istio-cni/pkg/zds"
 )
 
 const (
@@ -41,27 +40,27 @@ type operator struct {
 	turn chan struct{}
 }
 
-func (op *operator) answer(ctx context.Context, request message.Request) message.Reply {
+func (op *operator) answer(ctx context.Context, request agentapi.Request) agentapi.Reply {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
 	select {
 	case op.turn <- struct{}{}:
 		defer func() { <-op.turn }()
 	case <-ctx.Done():
-		return message.Reply{Error: "the agent is busy with other questions"}
+		return agentapi.Reply{Error: "the agent is busy with other questions"}
 	}
 
 	switch request.Op {
-	case message.Status:
-		return message.Reply{Node: op.status(op.survey(ctx, nil))}
-	case message.Explain:
+	case agentapi.Status:
+		return agentapi.Reply{Node: op.status(op.survey(ctx, nil))}
+	case agentapi.Explain:
 		return op.explain(ctx, request.Sandbox.Namespace, request.Sandbox.Name)
-	case message.Doctor:
-		return message.Reply{Findings: op.examiner.findings(ctx, op.survey(ctx, nil))}
-	case message.Report:
+	case agentapi.Doctor:
+		return agentapi.Reply{Findings: op.examiner.findings(ctx, op.survey(ctx, nil))}
+	case agentapi.Report:
 		pods := op.survey(ctx, nil)
-		return message.Reply{Node: op.status(pods), History: op.report(pods)}
-	case message.Bundle:
+		return agentapi.Reply{Node: op.status(pods), History: op.report(pods)}
+	case agentapi.Bundle:
 		return op.bundle(ctx)
 	default:
 		// It comes from a newer plugin, which can manage alone.
@@ -71,7 +70,7 @@ func (op *operator) answer(ctx context.Context, request message.Request) message
 
 // An inspection is one pod as it is now.
 type inspection struct {
-	message.PodStatus
+	agentapi.PodStatus
 	obj     *kube.Pod
 	outcome outcome
 	// target is nil if the pod has no sandbox.
@@ -124,7 +123,7 @@ func cachedByUID(cache *kube.Cache, uid string) (*kube.Pod, *kube.Namespace) {
 	return obj, cache.Namespace(obj.Namespace)
 }
 
-func byName(a, b message.PodStatus) int {
+func byName(a, b agentapi.PodStatus) int {
 	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
@@ -137,12 +136,12 @@ func (op *operator) isKnown(p *pod) bool {
 
 // busyPod is a pod that could not be looked at. Its last outcome is no evidence of the present.
 func busyPod(obj *kube.Pod, plan plan) inspection {
-	return inspection{obj: obj, PodStatus: message.PodStatus{
+	return inspection{obj: obj, PodStatus: agentapi.PodStatus{
 		Namespace: obj.Namespace,
 		Name:      obj.Name,
 		UID:       string(obj.UID),
 		Mode:      plan.Mode,
-		State:     message.Unknown,
+		State:     agentapi.Unknown,
 		Reason:    plan.Reason,
 		Problem:   "the agent is busy with it",
 	}}
@@ -157,12 +156,12 @@ func (op *operator) inspect(ctx context.Context, p *pod) inspection {
 	if found.State != last.status.State || o.facts.Drift != "" {
 		op.pods.wake(p.uid)
 	}
-	if found.State == message.Uncaptured && last.status.State == message.Uncaptured {
+	if found.State == agentapi.Uncaptured && last.status.State == agentapi.Uncaptured {
 		// That one says why the rules could not be put in place.
 		found.Problem = last.status.Problem
 	}
 	if o.plan.err != nil && found.Problem == "" {
-		found.State, found.Problem = message.Uncaptured, oneLine(o.plan.err)
+		found.State, found.Problem = agentapi.Uncaptured, oneLine(o.plan.err)
 	}
 
 	box := p.slot.Current
@@ -209,18 +208,18 @@ func (op *operator) caveats(p *pod) (caveats []string) {
 	return caveats
 }
 
-func (op *operator) status(pods []inspection) *message.NodeStatus {
+func (op *operator) status(pods []inspection) *agentapi.NodeStatus {
 	set := op.node.set
-	status := &message.NodeStatus{
+	status := &agentapi.NodeStatus{
 		Name:       set.Node,
-		Version:    version.Version,
+		Version:    agentapi.Version,
 		Backend:    op.node.backend,
 		BackendWhy: op.node.backendWhy,
 		Ambient:    set.Mesh.Ambient,
 		Ztunnels:   op.ztunnel.Connections(),
 		Protection: op.node.protection(),
 		Guards:     op.guards(),
-		Pods:       make([]message.PodStatus, 0, len(pods)),
+		Pods:       make([]agentapi.PodStatus, 0, len(pods)),
 	}
 	status.Config, _ = op.installer.State()
 	if err := op.health.unready(); err != nil {
@@ -236,19 +235,19 @@ func (op *operator) status(pods []inspection) *message.NodeStatus {
 	return status
 }
 
-func (op *operator) explain(ctx context.Context, namespace, name string) message.Reply {
-	noPod := message.Reply{Error: fmt.Sprintf(
+func (op *operator) explain(ctx context.Context, namespace, name string) agentapi.Reply {
+	noPod := agentapi.Reply{Error: fmt.Sprintf(
 		"the node %s has no pod %s/%s; ask the agent on the pod's node", op.node.set.Node, namespace, name)}
 	obj := op.reconciler.cache.PodNamed(namespace, name)
 	if !op.reconciler.listed.Load() {
-		return message.Reply{Error: errUnlisted.Error()}
+		return agentapi.Reply{Error: errUnlisted.Error()}
 	}
 	if obj == nil {
 		return noPod
 	}
 	p, err := op.pods.lock(ctx, string(obj.UID))
 	if err != nil {
-		return message.Reply{Error: "the agent is still busy with " + obj.Ref().String()}
+		return agentapi.Reply{Error: "the agent is still busy with " + obj.Ref().String()}
 	}
 	defer op.pods.unlock(p)
 	if !op.isKnown(p) {
@@ -257,9 +256,9 @@ func (op *operator) explain(ctx context.Context, namespace, name string) message
 
 	found := op.inspect(ctx, p)
 	if p.obj.Finished() {
-		found.State, found.Problem = message.Waiting, ""
+		found.State, found.Problem = agentapi.Waiting, ""
 	}
-	explanation := &message.Explanation{
+	explanation := &agentapi.Explanation{
 		PodStatus:   found.PodStatus,
 		Capture:     found.outcome.plan.Capture,
 		Edited:      found.outcome.plan.edited,
@@ -269,5 +268,5 @@ func (op *operator) explain(ctx context.Context, namespace, name string) message
 	if box := p.slot.Current; box != nil {
 		explanation.Addresses = box.Addrs
 	}
-	return message.Reply{Pod: explanation, Node: op.status(nil)}
+	return agentapi.Reply{Pod: explanation, Node: op.status(nil)}
 }

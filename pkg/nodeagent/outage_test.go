@@ -6,12 +6,12 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/node/kube/kubetest"
-	"istio-cni/internal/node/nrigate"
-	"istio-cni/internal/node/record"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube/kubetest"
+	"istio-cni/pkg/nodeagent/nri"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox/record"
 )
 
 // loseServer ends the watches, and has every read answered with this status.
@@ -31,11 +31,11 @@ func TestABusyServerIsNotAway(t *testing.T) {
 	r := newRig(t)
 	r.putPod("", nil)
 	r.loseServer(http.StatusTooManyRequests)
-	c := r.newCall(message.Add, "a")
+	c := r.newCall(agentapi.Add, "a")
 	if reply := r.server.answer(t.Context(), c); reply.Error == "" {
 		t.Error("a stale cache has let the pod start outside the mesh")
 	}
-	if (gateAgent{server: r.server}).KnowsEnough(nrigate.Sandbox{Sandbox: c.Sandbox}) {
+	if (gateAgent{server: r.server}).KnowsEnough(nri.Sandbox{Sandbox: c.Sandbox}) {
 		t.Error("the gate would let it start")
 	}
 }
@@ -49,13 +49,13 @@ func TestAPodThatAStaleCacheLeftOutHasAGap(t *testing.T) {
 			if gaps > 0 {
 				r.setNamespace("ambient")
 			}
-			r.call(message.Add, "a")
+			r.call(agentapi.Add, "a")
 			r.regainServer()
 			r.look()
 			r.putPod("ambient", nil)
 			r.look()
-			r.expectState(message.Captured)
-			if got := r.ask(message.Report).History.Pods[0].Gaps; len(got) != gaps {
+			r.expectState(agentapi.Captured)
+			if got := r.ask(agentapi.Report).History.Pods[0].Gaps; len(got) != gaps {
 				t.Errorf("the gaps are %+v", got)
 			}
 		})
@@ -106,13 +106,13 @@ func TestARuntimeClassThatCannotBeReadShowsUntilItIs(t *testing.T) {
 		"spec": object{"nodeName": "node", "runtimeClassName": "secure"},
 	})
 	kubetest.Eventually(t, "the pod is cached", func() bool { return r.reconciler.cache.Pod(podUID) != nil })
-	r.call(message.Add, "a")
-	if caveats := r.expectState(message.Captured).Caveats; !strings.Contains(strings.Join(caveats, ""), "secure") {
+	r.call(agentapi.Add, "a")
+	if caveats := r.expectState(agentapi.Captured).Caveats; !strings.Contains(strings.Join(caveats, ""), "secure") {
 		t.Errorf("the caveats are %q", caveats)
 	}
 	r.cluster.AnswerReads(0)
 	kubetest.Eventually(t, "the pod is uncaptured", func() bool {
-		return r.ask(message.Status).Node.Pods[0].State == message.Uncaptured
+		return r.ask(agentapi.Status).Node.Pods[0].State == agentapi.Uncaptured
 	})
 }
 

@@ -5,9 +5,9 @@ import (
 	"reflect"
 	"slices"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/rules"
 )
 
 // A plan is what a pod's present sandbox should have.

@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/sandbox"
 )
 
 // A pod is what the agent holds for one UID. Its lock guards all but the atomic fields.
@@ -56,7 +56,7 @@ type alarm struct{ rang, quietUntil time.Time }
 
 // published is a pod's last outcome, for those who must not wait for its lock.
 type published struct {
-	status message.PodStatus
+	status agentapi.PodStatus
 	// runtimeID is the runtime's id of the sandbox, if that is known.
 	runtimeID    string
 	rulesInPlace bool

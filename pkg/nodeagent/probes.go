@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/internal/kernel/hostprobe"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/redirect/hostprobe"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/settings"
 )
 
 // inherited stands for the pods whose addresses were in the rule before the agent could list them.

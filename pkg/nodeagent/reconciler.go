@@ -11,14 +11,14 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/zds"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/settings"
 )
 
 // A reconciler brings one pod at a time to its plan. Its methods need the pod's lock.
@@ -69,7 +69,7 @@ func (r *reconciler) reconcile(ctx context.Context, p *pod, trigger decide.Trigg
 		return
 	case p.obj.Finished():
 		p.slot.End(ctx)
-		r.reporter.report(p, outcome{Step: decide.Step{State: message.Waiting}, plan: r.of(p)})
+		r.reporter.report(p, outcome{Step: decide.Step{State: agentapi.Waiting}, plan: r.of(p)})
 	default:
 		r.locate(ctx, p, trigger)
 		r.starts.observe(p, trigger)

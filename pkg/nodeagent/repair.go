@@ -6,8 +6,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/settings"
 )
 
 func inRepairScope(r settings.Repair, obj *kube.Pod) bool {

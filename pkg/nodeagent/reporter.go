@@ -9,12 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"istio-cni/internal/node/history"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/history"
+	"istio-cni/pkg/nodeagent/kube"
 )
 
 // patience covers ztunnel's longest pause between attempts to connect.
@@ -44,8 +44,8 @@ type told struct {
 }
 
 // statusOf returns the status that goes with an outcome, without the details that cost time.
-func statusOf(p *pod, o outcome) message.PodStatus {
-	status := message.PodStatus{
+func statusOf(p *pod, o outcome) agentapi.PodStatus {
+	status := agentapi.PodStatus{
 		Namespace: p.obj.Namespace,
 		Name:      p.obj.Name,
 		UID:       p.uid,
@@ -79,7 +79,7 @@ func (r *reporter) report(p *pod, o outcome) {
 		now.runtimeID, now.rulesInPlace = box.RuntimeID, o.rulesInPlace()
 	}
 	before := p.published.Swap(now)
-	if o.State == message.Outside {
+	if o.State == agentapi.Outside {
 		p.capture.wasOutside = true
 	}
 	r.annotate(p, o.Annotation)
@@ -93,7 +93,7 @@ func (r *reporter) report(p *pod, o outcome) {
 	}
 }
 
-func (r *reporter) announceState(p *pod, o outcome, before, now message.PodStatus) {
+func (r *reporter) announceState(p *pod, o outcome, before, now agentapi.PodStatus) {
 	changed := now.Mode != before.Mode || now.State != before.State || now.Problem != before.Problem
 	if changed {
 		p.told.since, p.told.complained = time.Now(), false
@@ -109,7 +109,7 @@ func (r *reporter) announceState(p *pod, o outcome, before, now message.PodStatu
 	}
 
 	level := slog.LevelInfo
-	isFirstSight := !asked && before.State == "" && now.State != message.Captured
+	isFirstSight := !asked && before.State == "" && now.State != agentapi.Captured
 	switch {
 	case complain:
 		level = slog.LevelWarn

@@ -12,15 +12,15 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/kube/kubetest"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/kube/kubetest"
+	"istio-cni/pkg/nodeagent/zds"
 	"istio-cni/pkg/redirect"
-	"istio-cni/pkg/zds"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/settings"
 )
 
 type object = kubetest.Object
@@ -113,19 +113,19 @@ func (r *rig) kernel(containerID string) *fakeKernel {
 }
 
 // newCall returns a request about that sandbox. It carries our own namespace, under the sandbox's id.
-func (r *rig) newCall(op message.Op, containerID string) *call {
+func (r *rig) newCall(op agentapi.Op, containerID string) *call {
 	r.kernel(containerID)
 	ns, err := netns.Current()
 	must(r.t, err)
 	r.t.Cleanup(ns.Close)
 	ns.ID = netns.ID{Ino: uint64(containerID[0])}
-	named := message.Sandbox{Namespace: "shop", Name: "cart", UID: podUID, ContainerID: containerID, Network: "pods"}
+	named := agentapi.Sandbox{Namespace: "shop", Name: "cart", UID: podUID, ContainerID: containerID, Network: "pods"}
 	return &call{
-		Request:    message.Request{Op: op, Sandbox: named},
+		Request:    agentapi.Request{Op: op, Sandbox: named},
 		ns:         ns,
 		asked:      time.Now(),
 		callerGone: func() bool { return false },
-		reply:      func(message.Reply) {},
+		reply:      func(agentapi.Reply) {},
 	}
 }
 
@@ -137,20 +137,20 @@ func (r *rig) expectCode(c *call, code uint) {
 	}
 }
 
-func (r *rig) call(op message.Op, containerID string) {
+func (r *rig) call(op agentapi.Op, containerID string) {
 	r.t.Helper()
 	r.expectCode(r.newCall(op, containerID), 0)
 }
 
 func (r *rig) look() { r.dispatcher.look(r.t.Context(), podUID) }
 
-func (r *rig) ask(op message.Op) message.Reply {
+func (r *rig) ask(op agentapi.Op) agentapi.Reply {
 	return r.operator.answer(r.t.Context(), r.newCall(op, "?").Request)
 }
 
-func (r *rig) expectState(want message.State) message.PodStatus {
+func (r *rig) expectState(want agentapi.State) agentapi.PodStatus {
 	r.t.Helper()
-	status := r.ask(message.Status).Node.Pods[0]
+	status := r.ask(agentapi.Status).Node.Pods[0]
 	if status.State != want {
 		r.t.Fatalf("the pod is %+v, want %s", status, want)
 	}

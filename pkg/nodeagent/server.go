@@ -12,13 +12,11 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/kernel/unixsock"
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/message"
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/sandbox"
 )
 
 const (
@@ -38,7 +36,7 @@ type server struct {
 	sandboxes  *sandbox.Registry
 	metrics    *metrics
 	// operator answers the requests that only look.
-	operator func(context.Context, message.Request) message.Reply
+	operator func(context.Context, agentapi.Request) agentapi.Reply
 	began    time.Time
 	// ready is closed once every pod has been looked at.
 	ready chan struct{}
@@ -49,14 +47,14 @@ type server struct {
 
 // A call is one request of the runtime's.
 type call struct {
-	message.Request
+	agentapi.Request
 	// ns is closed after the call, unless it has been taken.
 	ns    *netns.NS
 	asked time.Time
 	// callerGone reports that nobody waits for the answer any more.
 	callerGone func() bool
 	// reply sends the answer. Only the first one counts, so work that need not hold up the pod can follow it.
-	reply func(message.Reply)
+	reply func(agentapi.Reply)
 }
 
 func (c *call) takeNS() *netns.NS {
@@ -65,29 +63,29 @@ func (c *call) takeNS() *netns.NS {
 	return ns
 }
 
-func refuse(code uint, format string, args ...any) message.Reply {
-	return message.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
+func refuse(code uint, format string, args ...any) agentapi.Reply {
+	return agentapi.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
 }
 
 // decline tells the plugin to manage alone.
-func decline(format string, args ...any) message.Reply {
-	return message.Reply{Declined: true, Error: fmt.Sprintf(format, args...)}
+func decline(format string, args ...any) agentapi.Reply {
+	return agentapi.Reply{Declined: true, Error: fmt.Sprintf(format, args...)}
 }
 
 // handle serves one connection to the agent's socket.
 func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.Time) {
 	_ = conn.SetDeadline(accepted.Add(addTimeout))
 	request, ns, err := agentapi.Receive(conn)
-	c := &call{Request: request, ns: ns, asked: accepted, callerGone: func() bool { return unixsock.PeerGone(conn) }}
+	c := &call{Request: request, ns: ns, asked: accepted, callerGone: func() bool { return netns.PeerGone(conn) }}
 	defer func() { c.ns.Close() }()
 
 	replied := false
-	c.reply = func(reply message.Reply) {
+	c.reply = func(reply agentapi.Reply) {
 		if replied {
 			return
 		}
 		replied = true
-		if c.Op == message.Add || err != nil {
+		if c.Op == agentapi.Add || err != nil {
 			s.metrics.countRequest(reply, time.Since(accepted))
 		}
 		_ = conn.SetDeadline(time.Now().Add(addTimeout))
@@ -101,9 +99,9 @@ func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.T
 	c.reply(s.answer(ctx, c))
 }
 
-func (s *server) answer(ctx context.Context, c *call) message.Reply {
-	verbs := map[message.Op]func(context.Context, *call) message.Reply{
-		message.Add: s.add, message.Check: s.check, message.Del: s.del, message.GC: s.gc, message.Log: s.logForPlugin,
+func (s *server) answer(ctx context.Context, c *call) agentapi.Reply {
+	verbs := map[agentapi.Op]func(context.Context, *call) agentapi.Reply{
+		agentapi.Add: s.add, agentapi.Check: s.check, agentapi.Del: s.del, agentapi.GC: s.gc, agentapi.Log: s.logForPlugin,
 	}
 	verb := verbs[c.Op]
 	if verb == nil {
@@ -137,7 +135,7 @@ func (s *server) awaitReady() bool {
 }
 
 // claim finds and locks the pod that a sandbox belongs to. If it returns no pod, the reply says why.
-func (s *server) claim(ctx context.Context, named message.Sandbox) (*pod, message.Reply) {
+func (s *server) claim(ctx context.Context, named agentapi.Sandbox) (*pod, agentapi.Reply) {
 	name := named.Namespace + "/" + named.Name
 	if !s.awaitReady() {
 		return nil, decline("the agent is waiting for the API server's list of pods and namespaces")
@@ -161,11 +159,11 @@ func (s *server) claim(ctx context.Context, named message.Sandbox) (*pod, messag
 		s.pods.unlock(p)
 		return nil, refuse(types.ErrTryAgainLater, "the pod %s has been deleted", name)
 	}
-	return p, message.Reply{}
+	return p, agentapi.Reply{}
 }
 
 // lookUp leaves the API server off the path of a start whenever the cache can be trusted.
-func (s *server) lookUp(ctx context.Context, named message.Sandbox) (*kube.Pod, error) {
+func (s *server) lookUp(ctx context.Context, named agentapi.Sandbox) (*kube.Pod, error) {
 	cache := s.reconciler.cache
 	obj, namespace := s.cached(named)
 	// A StatefulSet reuses names, so without a UID the cache proves nothing.
@@ -195,7 +193,7 @@ func (s *server) lookUp(ctx context.Context, named message.Sandbox) (*kube.Pod, 
 }
 
 // cached returns a sandbox's pod and namespace, or neither.
-func (s *server) cached(named message.Sandbox) (*kube.Pod, *kube.Namespace) {
+func (s *server) cached(named agentapi.Sandbox) (*kube.Pod, *kube.Namespace) {
 	cache := s.reconciler.cache
 	obj, namespace := cache.PodNamed(named.Namespace, named.Name), cache.Namespace(named.Namespace)
 	if obj == nil || namespace == nil || !obj.Mesh().Is(named.UID) {

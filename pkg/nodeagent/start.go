@@ -6,10 +6,10 @@ import (
 	"net"
 	"time"
 
-	"istio-cni/internal/kernel/unixsock"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/settings"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/settings"
 )
 
 const (
@@ -70,7 +70,7 @@ func (a *agent) startWithoutList() error {
 		a.probes.wake()
 	}
 	// The socket is for the operator's sake. Another agent that has it can do more than we can yet.
-	if !unixsock.IsLive(agentapi.SocketPath(a.node.set.RunDir)) {
+	if !netns.IsListening(agentapi.SocketPath(a.node.set.RunDir)) {
 		if err := a.listenForPlugin(); err != nil {
 			return err
 		}
@@ -121,7 +121,7 @@ func (a *agent) startServing() error {
 }
 
 func (a *agent) listenForPlugin() error {
-	socket, err := unixsock.Listen(a.log, "unix", agentapi.SocketPath(a.node.set.RunDir))
+	socket, err := netns.Listen(a.log, "unix", agentapi.SocketPath(a.node.set.RunDir))
 	if err != nil {
 		return fmt.Errorf("listening for the plugin: %w", err)
 	}
@@ -132,7 +132,7 @@ func (a *agent) listenForPlugin() error {
 }
 
 func (a *agent) listenForZtunnel() error {
-	socket, err := unixsock.Listen(a.log, "unixpacket", a.node.set.ZtunnelSocket)
+	socket, err := netns.Listen(a.log, "unixpacket", a.node.set.ZtunnelSocket)
 	if err != nil {
 		return fmt.Errorf("listening for ztunnel: %w", err)
 	}

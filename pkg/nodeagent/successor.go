@@ -4,10 +4,10 @@ import (
 	"context"
 	"time"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/settings"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/settings"
 )
 
 // A successorWatch gathers the evidence of whether another agent will follow this one, and whose it will be.
@@ -35,7 +35,7 @@ func (w *successorWatch) ask(ctx context.Context) (err error) {
 	f := &w.facts
 	ownPod := w.cache.PodNamed(w.set.Namespace, w.set.PodName)
 	w.sawOwnPod = w.sawOwnPod || ownPod != nil
-	f.Now, err = w.api.DaemonSet(ctx, w.set.Namespace, netconf.DaemonSet)
+	f.Now, err = w.api.DaemonSet(ctx, w.set.Namespace, agentapi.DaemonSetName)
 	switch {
 	case ownPod == nil:
 	case f.Now.Generation != "" && f.Now.Generation == ownPod.Labels["pod-template-generation"]:

@@ -6,11 +6,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"istio-cni/internal/kernel/unixsock"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/sandbox"
 )
 
 const (
@@ -37,7 +37,7 @@ type dispatcher struct {
 	// urgent is for the kernel's news, which must not queue behind a sweep. routine is for the rest.
 	urgent, routine *scheduler
 	// socket is the plugin's, once the agent listens.
-	socket atomic.Pointer[unixsock.Listener]
+	socket atomic.Pointer[netns.Listener]
 	// wasDisplaced says that some pod's turn has been skipped.
 	wasDisplaced atomic.Bool
 }
@@ -135,7 +135,7 @@ func (d *dispatcher) isSettled(uid string) bool {
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.
 		return last.status.Mode == mesh.None || len(p.obj.IPs()) == 0 || p.obj.Finished()
-	case last.status.State == message.Captured && !box.Kernel.Facts().Watched:
+	case last.status.State == agentapi.Captured && !box.Kernel.Facts().Watched:
 		return false
 	}
 	return p.slot.Settled()

@@ -6,8 +6,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"istio-cni/internal/pure/settings"
-	"istio-cni/internal/pure/taint"
+	"istio-cni/pkg/settings"
 )
 
 const (
@@ -22,7 +21,7 @@ const (
 // untaint lets pods onto the node once the plugin would hold them. It does not wait for ztunnel, which
 // may need istiod, which may need the taint gone.
 func (a *agent) untaint(ctx context.Context) {
-	keys := taint.All(a.node.set.UntaintKey)
+	keys := settings.StartupTaints(a.node.set.UntaintKey)
 	var failingSince time.Time
 	var warned, mayPatch bool
 	for pause := time.Duration(0); sleep(ctx, pause); {
@@ -68,7 +67,7 @@ func (a *agent) untaintOnLeaving(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	found, err := a.api.Untaint(ctx, taint.Own(a.node.set.UntaintKey))
+	found, err := a.api.Untaint(ctx, settings.OwnTaints(a.node.set.UntaintKey))
 	switch {
 	case len(found) == 0:
 	case err != nil:

@@ -9,18 +9,17 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/node/record"
-	"istio-cni/internal/node/sandbox"
-	"istio-cni/internal/pure/decide"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/sandbox/record"
 )
 
 var noDescriptor = decline("the sandbox's descriptor did not reach the agent")
 
-func (s *server) add(ctx context.Context, c *call) message.Reply {
+func (s *server) add(ctx context.Context, c *call) agentapi.Reply {
 	s.adds.Add(1)
 	defer s.adds.Add(-1)
 	p, refusal := s.claimForAdd(ctx, c)
@@ -42,7 +41,7 @@ func (s *server) add(ctx context.Context, c *call) message.Reply {
 }
 
 // claimForAdd is claim for a request that is sound, and still the newest word on its pod.
-func (s *server) claimForAdd(ctx context.Context, c *call) (*pod, message.Reply) {
+func (s *server) claimForAdd(ctx context.Context, c *call) (*pod, agentapi.Reply) {
 	if c.ns == nil {
 		return nil, noDescriptor
 	}
@@ -60,17 +59,17 @@ func (s *server) claimForAdd(ctx context.Context, c *call) (*pod, message.Reply)
 
 // admit makes the call's namespace the pod's sandbox, with a new plan, and captures it. On success it
 // has replied already.
-func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trigger) message.Reply {
+func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trigger) agentapi.Reply {
 	r := s.reconciler
 	plan := r.forNewSandbox(p.obj, p.namespace)
 	if plan.err != nil {
-		refused := decide.Step{State: message.Waiting, Problem: plan.err}
+		refused := decide.Step{State: agentapi.Waiting, Problem: plan.err}
 		r.reporter.report(p, outcome{refused, plan, decide.Facts{Trigger: trigger}})
 		return refuse(types.ErrInvalidNetworkConfig, "%s", oneLine(plan.err))
 	}
 	if plan.Mode == mesh.None && s.sandboxes.OwnerOf(c.ns.ID).UID == "" {
 		// Nothing that follows can change the answer.
-		c.reply(message.Reply{})
+		c.reply(agentapi.Reply{})
 	}
 
 	entry := record.Record{
@@ -78,7 +77,7 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 		Sidecar:        fixedSidecar(ctx, c, plan.Capture, trigger),
 		Ambient:        plan.Mode == mesh.Ambient,
 		AmbientCapture: plan.Capture.Ambient,
-		Writer:         version.Version,
+		Writer:         agentapi.Version,
 	}
 	if err := p.slot.Admit(ctx, entry, c.takeNS(), c.asked); err != nil {
 		return failure(err, refuse(types.ErrInternal, "%v", err))
@@ -105,25 +104,25 @@ func fixedSidecar(ctx context.Context, c *call, planned redirect.Capture, trigge
 	return fixed.Sidecar
 }
 
-func replyTo(p *pod, o outcome) message.Reply {
+func replyTo(p *pod, o outcome) agentapi.Reply {
 	if !o.Refuse {
-		return message.Reply{}
+		return agentapi.Reply{}
 	}
 	code := types.ErrInternal
-	if o.State == message.Unserved {
+	if o.State == agentapi.Unserved {
 		code = types.ErrTryAgainLater
 	}
 	return failure(o.Problem, refuse(code, "%s cannot join the mesh: %s", p.name(), oneLine(o.Problem)))
 }
 
 // failure lets the plugin try if the fault is the agent's alone: it lacks SYS_ADMIN, or descriptors.
-func failure(err error, reply message.Reply) message.Reply {
+func failure(err error, reply agentapi.Reply) agentapi.Reply {
 	reply.Declined = errors.Is(err, os.ErrPermission) || errors.Is(err, syscall.EMFILE)
 	return reply
 }
 
 // check heals first. It fails only for a pod whose traffic is not captured, since CRI-O then destroys the pod.
-func (s *server) check(ctx context.Context, c *call) message.Reply {
+func (s *server) check(ctx context.Context, c *call) agentapi.Reply {
 	if c.ns == nil {
 		return noDescriptor
 	}
@@ -137,7 +136,7 @@ func (s *server) check(ctx context.Context, c *call) message.Reply {
 	box := p.slot.Current
 	switch {
 	case r.of(p).Mode == mesh.None:
-		return message.Reply{}
+		return agentapi.Reply{}
 	case box == nil || box.NS != id:
 		return decline("the agent does not hold this sandbox")
 	}
@@ -145,16 +144,16 @@ func (s *server) check(ctx context.Context, c *call) message.Reply {
 	o := r.converge(ctx, p, decide.Check)
 	r.reporter.report(p, o)
 	if o.rulesInPlace() || o.plan.err != nil {
-		return message.Reply{}
+		return agentapi.Reply{}
 	}
 	captures, err := box.Kernel.Captures(ctx, o.plan.Capture)
 	switch {
 	case err != nil:
 		return decline("%v", err)
 	case !captures:
-		return refuse(message.CodeDrift, "%s is %s: %s", p.name(), o.State, oneLine(o.Problem))
+		return refuse(agentapi.CodeDrift, "%s is %s: %s", p.name(), o.State, oneLine(o.Problem))
 	}
-	return message.Reply{}
+	return agentapi.Reply{}
 }
 
 // adopt takes the call's namespace for a running pod whose sandbox the agent knows in no other way.
@@ -173,7 +172,7 @@ func (s *server) adopt(ctx context.Context, p *pod, c *call) {
 }
 
 // del goes by sandbox, and not by pod. That keeps a late DEL for an old sandbox from hitting the new one.
-func (s *server) del(ctx context.Context, c *call) message.Reply {
+func (s *server) del(ctx context.Context, c *call) agentapi.Reply {
 	s.sandboxes.NoteDel(c.Sandbox.ContainerID, c.asked)
 	matches := func(o sandbox.Owner) bool {
 		if o.ContainerID != "" {
@@ -188,10 +187,10 @@ func (s *server) del(ctx context.Context, c *call) message.Reply {
 	for _, owner := range s.sandboxes.Owners(matches) {
 		s.drop(ctx, owner.UID, decide.Del, matches)
 	}
-	return message.Reply{}
+	return agentapi.Reply{}
 }
 
-func (s *server) gc(ctx context.Context, c *call) message.Reply {
+func (s *server) gc(ctx context.Context, c *call) agentapi.Reply {
 	matches := func(o sandbox.Owner) bool {
 		// The runtime's list says nothing of a sandbox that has come since.
 		isCovered := o.ContainerID != "" && o.Network == c.Sandbox.Network && o.Since.Before(c.asked)
@@ -203,7 +202,7 @@ func (s *server) gc(ctx context.Context, c *call) message.Reply {
 		}
 		s.drop(ctx, owner.UID, decide.GC, matches)
 	}
-	return message.Reply{}
+	return agentapi.Reply{}
 }
 
 // drop ends the pod's sandbox if it matches.
@@ -224,11 +223,11 @@ func (s *server) drop(ctx context.Context, uid string, trigger decide.Trigger, m
 	}
 }
 
-func (s *server) logForPlugin(_ context.Context, c *call) message.Reply {
+func (s *server) logForPlugin(_ context.Context, c *call) agentapi.Reply {
 	s.log.Warn("plugin", "pod", c.Sandbox.Namespace+"/"+c.Sandbox.Name, "message", c.Message)
 	// It may have recorded a sandbox.
 	if obj, _ := s.cached(c.Sandbox); obj != nil {
 		s.pods.wake(string(obj.UID))
 	}
-	return message.Reply{}
+	return agentapi.Reply{}
 }

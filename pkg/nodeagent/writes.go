@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"istio-cni/internal/node/kube"
-	"istio-cni/internal/pure/annotation"
-	"istio-cni/internal/pure/decide"
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/kube"
 )
 
 // An eventReason is the reason of a Warning event. docs/reference.md lists them.

@@ -13,20 +13,18 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/kernel/hostprobe"
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/node/record"
-	"istio-cni/internal/pure/message"
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/rules"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/redirect/hostprobe"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox/record"
 )
 
 // isUninstalled reports that only a stale copy of our entry has led the runtime here.
 func isUninstalled() bool {
-	_, err := os.Stat(filepath.Join(filepath.Dir(os.Args[0]), netconf.UninstallMark))
+	_, err := os.Stat(filepath.Join(filepath.Dir(os.Args[0]), agentapi.UninstallMark))
 	return err == nil
 }
 
@@ -46,7 +44,7 @@ func (c *call) planAlone(noAgent error) (uid string, plan mesh.Plan, err error) 
 	case err != nil:
 		return "", plan, fail(types.ErrTryAgainLater,
 			"cannot tell whether %s is in the mesh. Check the %s pod on this node (%v) and the API server (%v)",
-			c.podName(), netconf.DaemonSet, noAgent, err)
+			c.podName(), agentapi.DaemonSetName, noAgent, err)
 	}
 	plan, err = c.settings().Decide(pod, labels)
 	if err != nil {
@@ -65,7 +63,7 @@ func (c *call) addAlone(ns *netns.NS, noAgent error) error {
 	case mesh.Ambient:
 		return fail(types.ErrTryAgainLater,
 			"%s is an ambient pod, which needs the agent. Check the %s pod on this node (%v)",
-			c.podName(), netconf.DaemonSet, noAgent)
+			c.podName(), agentapi.DaemonSetName, noAgent)
 	case mesh.Sidecar:
 		plan.Capture = redirect.ForNewSandbox(ns, plan.Capture, c.sandbox.IPs)
 		if err := c.program(ns, plan.Capture); err != nil {
@@ -74,7 +72,7 @@ func (c *call) addAlone(ns *netns.NS, noAgent error) error {
 	case mesh.None:
 	}
 
-	entry := record.Record{Sandbox: c.sandbox, NS: ns.ID, Sidecar: plan.Capture.Sidecar, Writer: version.Version}
+	entry := record.Record{Sandbox: c.sandbox, NS: ns.ID, Sidecar: plan.Capture.Sidecar, Writer: agentapi.Version}
 	if err := record.In(c.RunDir).Save(uid, entry); err != nil {
 		// The agent then has to search for the sandbox, which is no reason to stop the pod.
 		c.log(fmt.Sprintf("cannot record the sandbox: %v", err))
@@ -113,7 +111,7 @@ func (c *call) checkAlone(ns *netns.NS, noAgent error) error {
 	case err != nil:
 		c.log(fmt.Sprintf("CHECK cannot tell, and passes: %v", err))
 	case !captures:
-		return fail(message.CodeDrift, "the pod's capture rules are not in place")
+		return fail(agentapi.CodeDrift, "the pod's capture rules are not in place")
 	}
 	return nil
 }

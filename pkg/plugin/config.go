@@ -13,12 +13,11 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/types/create"
 
-	"istio-cni/internal/pure/netconf"
 	"istio-cni/pkg/agentapi"
 )
 
 type config struct {
-	netconf.Entry
+	agentapi.ConfigEntry
 	PrevResult       map[string]json.RawMessage `json:"prevResult"`
 	ValidAttachments []types.GCAttachment       `json:"cni.dev/valid-attachments"`
 	Attachments      []types.GCAttachment       `json:"cni.dev/attachments"`
@@ -46,10 +45,10 @@ type call struct {
 func parse(args *skel.CmdArgs) (*call, error) {
 	c := &call{started: time.Now()}
 	err := json.Unmarshal(args.StdinData, &c.config)
-	c.RunDir = cmp.Or(c.RunDir, netconf.DefaultRunDir)
+	c.RunDir = cmp.Or(c.RunDir, agentapi.DefaultRunDir)
 	c.LogLevel = cmp.Or(c.LogLevel, c.OlderLogLevel)
 	c.ExcludeNamespaces = append(c.ExcludeNamespaces, c.Kubernetes.ExcludeNamespaces...)
-	c.Kubernetes.Kubeconfig = cmp.Or(c.Kubernetes.Kubeconfig, filepath.Join(c.RunDir, netconf.Kubeconfig))
+	c.Kubernetes.Kubeconfig = cmp.Or(c.Kubernetes.Kubeconfig, filepath.Join(c.RunDir, agentapi.KubeconfigFile))
 
 	pairs := parseArgs(args.Args)
 	c.sandbox = agentapi.Sandbox{

@@ -16,8 +16,7 @@ import (
 	cniversion "github.com/containernetworking/cni/pkg/version"
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/version"
+	"istio-cni/pkg/agentapi"
 )
 
 // Main runs the verb in the environment, and returns the exit status.
@@ -32,7 +31,7 @@ func Main() int {
 			GC:     verb((*call).gc),
 			Status: verb(func(*call) error { return nil }),
 			Del:    del,
-		}, cniversion.All, "istio-cni "+version.Version)
+		}, cniversion.All, "istio-cni "+agentapi.Version)
 	}
 	if failure == nil {
 		return 0
@@ -55,10 +54,10 @@ func limitStdin() ([]byte, *types.Error) {
 	if command := os.Getenv("CNI_COMMAND"); command == "" || command == "VERSION" {
 		return nil, nil
 	}
-	input, err := io.ReadAll(io.LimitReader(os.Stdin, netconf.MaxSize+1))
-	if len(input) > netconf.MaxSize {
+	input, err := io.ReadAll(io.LimitReader(os.Stdin, agentapi.MaxConfigSize+1))
+	if len(input) > agentapi.MaxConfigSize {
 		return nil, fail(types.ErrInvalidNetworkConfig,
-			"the network config is larger than the limit of %d bytes", netconf.MaxSize)
+			"the network config is larger than the limit of %d bytes", agentapi.MaxConfigSize)
 	}
 	fd, createErr := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
 	err = errors.Join(err, createErr)

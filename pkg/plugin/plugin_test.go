@@ -16,11 +16,10 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/node/record"
-	"istio-cni/internal/pure/netconf"
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox/record"
 )
 
 const (
@@ -54,7 +53,7 @@ func aloneCall(t *testing.T, server http.HandlerFunc) (*call, *netns.NS) {
 	ns, nsErr := netns.Current()
 	t.Cleanup(ns.Close)
 	err := errors.Join(parseErr, nsErr,
-		os.WriteFile(filepath.Join(dir, netconf.Kubeconfig), []byte(kubeconfig), 0o600),
+		os.WriteFile(filepath.Join(dir, agentapi.KubeconfigFile), []byte(kubeconfig), 0o600),
 		os.WriteFile(filepath.Join(dir, "token"), []byte("secret\n"), 0o600))
 	if err != nil {
 		t.Fatal(err)

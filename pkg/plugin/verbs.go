@@ -10,8 +10,8 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"istio-cni/internal/kernel/netns"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/netns"
 )
 
 const (

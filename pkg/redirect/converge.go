@@ -8,11 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/kernel/conntrack"
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/kernel/watch"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 type request struct {
@@ -130,7 +128,7 @@ func (p *pass) planRoutingNow() (routing.Plan, error) {
 
 func (p *pass) readNetwork() (err error) {
 	if p.feed == nil {
-		if p.feed, err = watch.Subscribe(watch.Network); err != nil {
+		if p.feed, err = netfilter.Subscribe(netfilter.NetworkTopic); err != nil {
 			return err
 		}
 	} else if p.feed.Drain() > 0 {
@@ -167,7 +165,7 @@ func (p *pass) dropStaleQueries() error {
 		return nil
 	}
 	var set *rules.Set
-	err := conntrack.Drop(func(q conntrack.Entry) bool {
+	err := netfilter.DropConnections(func(q netfilter.Connection) bool {
 		if q.Protocol != unix.IPPROTO_UDP || q.To.Port() != 53 {
 			return false
 		}
@@ -186,7 +184,7 @@ func (p *pass) dropStaleQueries() error {
 
 // isStale picks the queries that the rules once redirected and now would not, or the other way round.
 // It leaves alone those of the proxy and of guests, and those that the pod's own NAT has taken.
-func isStale(q conntrack.Entry, set *rules.Set, addrs []netip.Addr) bool {
+func isStale(q netfilter.Connection, set *rules.Set, addrs []netip.Addr) bool {
 	redirected := q.Lands.Port() == rules.DNSProxyPort && q.Lands.Addr().IsLoopback()
 	direct := q.Lands == q.To && slices.Contains(addrs, q.From.Addr())
 	if q.Zone == rules.UpstreamZone || !redirected && !direct {

@@ -4,27 +4,27 @@ import (
 	"net/netip"
 	"testing"
 
-	"istio-cni/internal/kernel/conntrack"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 func TestWhichQueriesAreStale(t *testing.T) {
 	at := netip.MustParseAddrPort
 	pod, server := at("10.2.0.9:40000"), at("10.96.0.10:53")
-	direct := conntrack.Entry{From: pod, To: server, Lands: server}
-	redirected := conntrack.Entry{From: pod, To: server, Lands: at("127.0.0.1:15053")}
+	direct := netfilter.Connection{From: pod, To: server, Lands: server}
+	redirected := netfilter.Connection{From: pod, To: server, Lands: at("127.0.0.1:15053")}
 	upstream := direct
 	upstream.Zone = rules.UpstreamZone
 	for name, c := range map[string]struct {
-		query               conntrack.Entry
+		query               netfilter.Connection
 		withDNS, withoutDNS bool
 	}{
 		"direct":              {direct, true, false},
 		"redirected":          {redirected, false, true},
 		"the proxy's":         {upstream, false, false},
-		"a guest's":           {conntrack.Entry{From: at("172.17.0.2:40000"), To: server, Lands: server}, false, false},
-		"the pod's own NAT's": {conntrack.Entry{From: pod, To: server, Lands: at("127.0.0.11:5353")}, false, false},
+		"a guest's":           {netfilter.Connection{From: at("172.17.0.2:40000"), To: server, Lands: server}, false, false},
+		"the pod's own NAT's": {netfilter.Connection{From: pod, To: server, Lands: at("127.0.0.11:5353")}, false, false},
 	} {
 		for dns, want := range map[bool]bool{true: c.withDNS, false: c.withoutDNS} {
 			set := rules.Build(Capture{Ambient: &Ambient{DNS: dns}}, rules.IPv4Only, rules.Current)

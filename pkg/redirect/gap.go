@@ -7,12 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/kernel/conntrack"
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/nlsock"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/kernel/tcpsock"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/nlsock"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 // maxSockets bounds the memory that a pod can make us use. Connections beyond it are left as they are.
@@ -26,7 +24,7 @@ func (p *pass) hadGap(found netfilter.Outcome) bool {
 		return false
 	case found.Drift == Missing:
 		// This spares a new pod the search.
-		return !found.Pristine || !tcpsock.NeverUsed()
+		return !found.Pristine || !nlsock.TCPNeverUsed()
 	case found.Drift != Changed:
 		return false
 	case p.applied.same(p.target):
@@ -52,8 +50,8 @@ func (p *pass) endEscaped() error {
 		ownFirst:  p.keeper.Facts().OwnFirst,
 		router:    &p.router,
 		diag:      nlsock.Socket{Protocol: unix.NETLINK_SOCK_DIAG},
-		listeners: map[uint16][]tcpsock.Socket{},
-		sockets:   map[ends]tcpsock.Socket{},
+		listeners: map[uint16][]nlsock.TCPSocket{},
+		sockets:   map[ends]nlsock.TCPSocket{},
 	}
 	defer g.diag.Close()
 	err := g.end()
@@ -78,15 +76,15 @@ type gap struct {
 	router   *routing.Router
 	diag     nlsock.Socket
 
-	listeners map[uint16][]tcpsock.Socket
+	listeners map[uint16][]nlsock.TCPSocket
 	// sockets are the ends of connections that have yet to be judged.
-	sockets map[ends]tcpsock.Socket
+	sockets map[ends]nlsock.TCPSocket
 }
 
 // end lists the sockets first, so that conntrack has the entry of each one that the new rules have seen.
 func (g *gap) end() error {
 	count := 0
-	err := tcpsock.List(func(s tcpsock.Socket) {
+	err := nlsock.ListTCP(func(s nlsock.TCPSocket) {
 		count++
 		switch {
 		case count > maxSockets:
@@ -97,7 +95,7 @@ func (g *gap) end() error {
 		}
 	})
 	if err == nil {
-		err = conntrack.Drop(g.endTracked)
+		err = netfilter.DropConnections(g.endTracked)
 	}
 	if err == nil {
 		g.endUntracked()
@@ -106,7 +104,7 @@ func (g *gap) end() error {
 }
 
 // endTracked reports whether the entry has to go, so that the rules see the connection's next packet.
-func (g *gap) endTracked(e conntrack.Entry) bool {
+func (g *gap) endTracked(e netfilter.Connection) bool {
 	if e.Protocol != unix.IPPROTO_TCP {
 		return false
 	}
@@ -145,13 +143,13 @@ func (g *gap) endUntracked() {
 			client, server = server, client
 		}
 		// This fails if a packet has come first, and then the rules have decided.
-		_ = conntrack.Track(&tracker, client, server)
+		_ = netfilter.TrackConnection(&tracker, client, server)
 	}
 }
 
 // endSocket reports whether the rules would capture a socket's connection, whose ends they would see as
 // local and peer. If so, it aborts the socket, unless the next packet is better left to the rules.
-func (g *gap) endSocket(s tcpsock.Socket, inbound bool, local, peer netip.AddrPort) bool {
+func (g *gap) endSocket(s nlsock.TCPSocket, inbound bool, local, peer netip.AddrPort) bool {
 	if g.isOwn(peer.Addr()) || s.Orphan && !inbound {
 		return false
 	}
@@ -180,8 +178,8 @@ func (g *gap) decide(c Connection) rules.Verb {
 
 // groupOf takes a socket for a sidecar's if it has the user and the container of the sidecar's listeners.
 // Under TPROXY the sidecar runs as root, and the rules know it only by its group.
-func (g *gap) groupOf(s tcpsock.Socket) uint32 {
-	isSibling := func(l tcpsock.Socket) bool { return l.UID == s.UID && l.Cgroup == s.Cgroup }
+func (g *gap) groupOf(s nlsock.TCPSocket) uint32 {
+	isSibling := func(l nlsock.TCPSocket) bool { return l.UID == s.UID && l.Cgroup == s.Cgroup }
 	for port, listeners := range g.listeners {
 		if g.sidecar != nil && rules.IsProxyPort(port) && slices.ContainsFunc(listeners, isSibling) {
 			return g.sidecar.GID
@@ -190,14 +188,14 @@ func (g *gap) groupOf(s tcpsock.Socket) uint32 {
 	return rules.AllBits
 }
 
-func (g *gap) take(key ends) (tcpsock.Socket, bool) {
+func (g *gap) take(key ends) (nlsock.TCPSocket, bool) {
 	s, found := g.sockets[key]
 	delete(g.sockets, key)
 	return s, found
 }
 
-func (g *gap) isAccepted(s tcpsock.Socket) bool {
-	return slices.ContainsFunc(g.listeners[s.Local.Port()], func(l tcpsock.Socket) bool {
+func (g *gap) isAccepted(s nlsock.TCPSocket) bool {
+	return slices.ContainsFunc(g.listeners[s.Local.Port()], func(l nlsock.TCPSocket) bool {
 		return l.Local.Addr().IsUnspecified() || l.Local.Addr() == s.Local.Addr()
 	})
 }

@@ -10,10 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 // HasAmbientRouting reports whether we or Istio have set the pod up for ambient mode. The routing

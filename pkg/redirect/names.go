@@ -1,9 +1,9 @@
 package redirect
 
 import (
-	"istio-cni/internal/kernel/hostprobe"
-	"istio-cni/internal/kernel/watch"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect/hostprobe"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/rules"
 )
 
 // These types are described where they are declared, in a package that builds on any system.
@@ -46,7 +46,7 @@ func DefaultProbeSource() ProbeSource { return rules.DefaultProbeSource() }
 type Host = hostprobe.Host
 
 // A Watcher tells Pods and a Host of changes that others make, from one goroutine: its Run.
-type Watcher = watch.Watcher
+type Watcher = netfilter.Watcher
 
 // NewWatcher returns a Watcher, which its Run closes.
-func NewWatcher() (*Watcher, error) { return watch.NewWatcher() }
+func NewWatcher() (*Watcher, error) { return netfilter.NewWatcher() }

@@ -11,11 +11,10 @@ import (
 	"fmt"
 	"net/netip"
 
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/kernel/watch"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 // Pod programs one pod's namespace, which the caller keeps open and has checked not to be the
@@ -32,12 +31,12 @@ type Pod struct {
 	OnChange func()
 
 	keeper  netfilter.Keeper
-	alarm   watch.Alarm
+	alarm   netfilter.Alarm
 	watched bool
 	target  target
 
 	// network holds if networkKnown is set, and the routing is right if routed is, until feed has news.
-	feed         *watch.Feed
+	feed         *netfilter.Feed
 	network      routing.Network
 	networkKnown bool
 	routed       bool

@@ -5,9 +5,9 @@ import (
 	"reflect"
 	"sync"
 
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/routing"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/redirect/routing"
+	"istio-cni/pkg/rules"
 )
 
 // A target is what a pod should have. It is kept between calls, so it holds no rules.

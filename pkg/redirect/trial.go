@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 
-	"istio-cni/internal/kernel/ipt"
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/pure/rules"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/redirect/ipt"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/rules"
 )
 
 func init() { rules.Register(linux{}) }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	. "istio-cni/test/internal/fixture"
 )
 

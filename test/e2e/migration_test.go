@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	. "istio-cni/test/internal/fixture"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"testing"
 
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 

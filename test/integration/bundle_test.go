@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -19,8 +19,8 @@ func TestABundleHasNoneOfTheNodesOwnRulesOrRoutes(t *testing.T) {
 		Run(t, n.NS, "table inet firewall-of-the-node {}", "nft", "-f", "-")
 		ip(t, n.NS, "route add "+secret+" dev lo")
 
-		reply, err := agent.Ask(message.Bundle)
-		Must(t, errors.Join(err, contains(reply.Files[message.RulesFiles+"_node"], "is as wanted", pod.IPs[0].String())))
+		reply, err := agent.Ask(agentapi.Bundle)
+		Must(t, errors.Join(err, contains(reply.Files[agentapi.RulesFiles+"_node"], "is as wanted", pod.IPs[0].String())))
 		for name, text := range reply.Files {
 			leaks := strings.Contains(text, secret) || strings.Contains(text, "firewall-of-the-node")
 			Must(t, Expect(!leaks, "%s has the node's own rules or routes:\n%s", name, text))

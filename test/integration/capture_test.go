@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	. "istio-cni/test/internal/fixture"
 )
 

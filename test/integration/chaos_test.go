@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/kernel/netns"
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/netns"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )
@@ -187,7 +187,7 @@ func (w *world) expectNoLie() {
 			return
 		}
 		suspects = slices.DeleteFunc(suspects, func(pod *resident) bool {
-			return pod.NS == nil || statuses[pod.String()].State != message.Captured || pod.isCaptured()
+			return pod.NS == nil || statuses[pod.String()].State != agentapi.Captured || pod.isCaptured()
 		})
 		if len(suspects) == 0 {
 			return

@@ -7,17 +7,17 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 )
 
-func hasGuard(agent *Agent, name message.GuardName, on bool) func() error {
+func hasGuard(agent *Agent, name agentapi.GuardName, on bool) func() error {
 	return func() error {
-		reply, err := agent.Ask(message.Status)
+		reply, err := agent.Ask(agentapi.Status)
 		if err != nil {
 			return err
 		}
-		isAsWanted := func(g message.Guard) bool { return g.Name == name && g.On == on && on == (g.Detail == "") }
+		isAsWanted := func(g agentapi.Guard) bool { return g.Name == name && g.On == on && on == (g.Detail == "") }
 		return Expect(slices.ContainsFunc(reply.Node.Guards, isAsWanted), "the guards are %+v", reply.Node.Guards)
 	}
 }
@@ -33,7 +33,7 @@ func TestEachGuardIsOnUnlessItIsSwitchedOff(t *testing.T) {
 		if on {
 			startRuntime(t, n)
 		}
-		for _, guard := range []message.GuardName{message.GuardDropIn, message.GuardNRI, message.GuardProtect} {
+		for _, guard := range []agentapi.GuardName{agentapi.GuardDropIn, agentapi.GuardNRI, agentapi.GuardProtect} {
 			Must(t, hasGuard(agent, guard, on)())
 		}
 		silent(t, n)
@@ -51,7 +51,7 @@ func TestAGuardThatTheNodeCannotCarryIsNoFault(t *testing.T) {
 	n := newNode(t)
 	runtimeVersion(n, "cri-o://1.34.0")
 	agent, _, pod := meshNode(n, unset, Backends["iptables-nft"])
-	for _, guard := range []message.GuardName{message.GuardDropIn, message.GuardNRI, message.GuardProtect} {
+	for _, guard := range []agentapi.GuardName{agentapi.GuardDropIn, agentapi.GuardNRI, agentapi.GuardProtect} {
 		Must(t, hasGuard(agent, guard, false)())
 	}
 	silent(t, n)

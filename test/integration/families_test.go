@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"testing"
 
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 

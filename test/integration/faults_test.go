@@ -9,13 +9,13 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )
 
 // shows checks that the agent's status of a pod has this state, and these words anywhere in it.
-func shows(a *Agent, p *Pod, state message.State, words ...string) func() error {
+func shows(a *Agent, p *Pod, state agentapi.State, words ...string) func() error {
 	return func() error {
 		statuses, err := a.Statuses()
 		status := statuses[p.String()]
@@ -73,14 +73,14 @@ func TestARestartedAgentHealsWithoutTheAPIServer(t *testing.T) {
 	agent = n.LaunchAgent()
 	Eventually(t, soon, is(sidecar, Sidecar))
 	Eventually(t, soon, is(ambient, bypassed))
-	Eventually(t, soon, shows(agent, ambient, message.Unserved, "API server"))
+	Eventually(t, soon, shows(agent, ambient, agentapi.Unserved, "API server"))
 	flush(t, n.NS)
 	Eventually(t, soon, is(ambient, bypassed))
 
 	// The Events were kept for it.
 	n.RestoreAPI()
 	Eventually(t, 2*afterSweep, hasEvent(sidecar, "Healed", "missing"))
-	Eventually(t, 2*afterSweep, shows(agent, ambient, message.Captured))
+	Eventually(t, 2*afterSweep, shows(agent, ambient, agentapi.Captured))
 	Must(t, Expect(z.Dropped() == nil, "ztunnel dropped %v", z.Dropped()))
 }
 
@@ -91,7 +91,7 @@ func TestARefusedAnnotationIsToldAndRetried(t *testing.T) {
 	joining := ambientPod(n).Add().Run()
 	n.Label(leaving.Namespace, false)
 	for pod, what := range map[*Pod]string{joining: "cannot be set", leaving: "cannot be removed"} {
-		Eventually(t, soon, shows(agent, pod, message.Unserved, what, "the policy forbids it"))
+		Eventually(t, soon, shows(agent, pod, agentapi.Unserved, what, "the policy forbids it"))
 		Eventually(t, soon, hasEvent(pod, "AnnotationRefused", what))
 		finding(t, n, "annotation", pod.String(), what)
 	}
@@ -145,7 +145,7 @@ func TestASandboxThatIsReplacedUnannouncedIsFound(t *testing.T) {
 	ip(t, n.NS, "link set "+pod.Link+" down")
 	pod.Link = "none"
 	pod.NewSandbox().Spawn(pod.NS, pod.Cgroup())
-	Must(t, Expect(shows(agent, pod, message.Captured)() != nil || pod.Is(Ambient) == nil, "the status says captured"))
+	Must(t, Expect(shows(agent, pod, agentapi.Captured)() != nil || pod.Is(Ambient) == nil, "the status says captured"))
 	Eventually(t, afterSweep, enrolled(pod, z))
 	Eventually(t, soon, hasEvent(pod, "Repaired"))
 }
@@ -157,7 +157,7 @@ func TestAMissingAddressIsNoDel(t *testing.T) {
 	// The agent has looked by the time that it answers, and again after a sweep.
 	for range 2 {
 		time.Sleep(5 * time.Second)
-		Must(t, errors.Join(shows(agent, pod, message.Captured)(), pod.ServedBy(z)))
+		Must(t, errors.Join(shows(agent, pod, agentapi.Captured)(), pod.ServedBy(z)))
 	}
 	ip(t, pod.NS, "addr add "+pod.IPs[0].String()+" dev eth0", "route add default dev eth0")
 	Eventually(t, soon, enrolled(pod, z))
@@ -183,7 +183,7 @@ func TestASilentZtunnelHoldsUpNoHealing(t *testing.T) {
 	Eventually(t, soon, is(sidecar, Sidecar))
 	for _, pod := range joining {
 		Eventually(t, soon, is(pod, Ambient))
-		Must(t, shows(agent, pod, message.Unserved, "ztunnel")())
+		Must(t, shows(agent, pod, agentapi.Unserved, "ztunnel")())
 	}
 	Must(t, agent.Live())
 }
@@ -236,7 +236,7 @@ func TestASandboxedRuntimeIsNotCalledCaptured(t *testing.T) {
 	n := newNode(t)
 	n.Grant(Rule("node.k8s.io", "runtimeclasses", "get"))
 	agent := n.StartAgent(sidecarOnly)
-	for handler, state := range map[string]message.State{"runsc": message.Uncaptured, "nvidia": message.Captured} {
+	for handler, state := range map[string]agentapi.State{"runsc": agentapi.Uncaptured, "nvidia": agentapi.Captured} {
 		class := fmt.Sprint("class", len(handler), n.Name)
 		runtimeClass := Object{"metadata": Object{"name": class}, "handler": handler}
 		n.API(t, "POST", "/apis/node.k8s.io/v1/runtimeclasses", runtimeClass)
@@ -255,7 +255,7 @@ func TestAPodThatKeepsFlushingIsNamed(t *testing.T) {
 	}
 	Eventually(t, soon, hasMetric(agent, "istio_cni_contested_pods", 1))
 	Eventually(t, soon, hasEvent(pod, "Contested", "PROTECT_RULES"))
-	Must(t, shows(agent, pod, message.Captured, "keeps undoing")())
+	Must(t, shows(agent, pod, agentapi.Captured, "keeps undoing")())
 	Must(t, hasMetric(agent, `istio_cni_gap_seconds_count{cause="missing"}`, 10)())
 	finding(t, n, "contested", pod.String())
 }
@@ -265,7 +265,7 @@ func TestProtectedRulesAreTakenAgainAfterARestart(t *testing.T) {
 	protect := Env{"PROTECT_RULES": "true"}
 	agent, _, pod := meshNode(n, protect)
 	for range 2 {
-		Eventually(t, soon, shows(agent, pod, message.Captured))
+		Eventually(t, soon, shows(agent, pod, agentapi.Captured))
 		Eventually(t, soon, func() error { return contains(netState(t, pod.NS), "owner") })
 		thaw := agent.Freeze()
 		flush(t, pod.NS)
@@ -294,9 +294,9 @@ func TestTheHistoryOfGapsSurvivesARestart(t *testing.T) {
 	flushedAgain := time.Now()
 	flush(t, pod.NS)
 	agent = n.StartAgent()
-	Eventually(t, soon, shows(agent, pod, message.Captured))
+	Eventually(t, soon, shows(agent, pod, agentapi.Captured))
 
-	reply, err := agent.Ask(message.Report)
+	reply, err := agent.Ask(agentapi.Report)
 	Must(t, err)
 	history := reply.History
 	Must(t, Expect(len(history.Absences) == 1 && len(history.Pods) == 1, "%s", JSON(history)))

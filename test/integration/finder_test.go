@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -115,7 +115,7 @@ func TestAFoundSandboxOutlastsItsProcesses(t *testing.T) {
 	pod.Patch("labels", Object{"look": "again"})
 	for range 10 {
 		time.Sleep(100 * time.Millisecond)
-		Must(t, errors.Join(shows(agent, pod, message.Captured)(), pod.ServedBy(z)))
+		Must(t, errors.Join(shows(agent, pod, agentapi.Captured)(), pod.ServedBy(z)))
 	}
 	// Its record leads to it even for an agent that cannot search.
 	agent.Stop()
@@ -130,7 +130,7 @@ func TestAnAgentThatCannotSearchKeepsASandboxWithNoAddress(t *testing.T) {
 	agent := n.StartAgent(sidecarOnly)
 	pod := sidecarPod(n, nil).Add().Run()
 	ip(t, pod.NS, "addr flush dev eth0")
-	Eventually(t, soon, shows(agent, pod, message.Unknown))
+	Eventually(t, soon, shows(agent, pod, agentapi.Unknown))
 	ip(t, pod.NS, "addr add "+pod.IPs[0].String()+" dev eth0", "route add default dev eth0")
 	flush(t, pod.NS)
 	Eventually(t, soon, is(pod, Sidecar))

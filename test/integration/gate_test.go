@@ -13,7 +13,7 @@ import (
 	"github.com/containerd/nri/pkg/adaptation"
 	"github.com/containerd/nri/pkg/api"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )
@@ -143,13 +143,13 @@ func TestGateFindsTheSocketThroughTheHostsRoot(t *testing.T) {
 	n := newNode(t)
 	agent, _, _ := meshNode(n)
 	silent(t, n)
-	Must(t, errors.Join(hasGuard(agent, message.GuardNRI, false)(),
+	Must(t, errors.Join(hasGuard(agent, agentapi.GuardNRI, false)(),
 		Expect(agent.Metric("istio_cni_nri_connected") == -1, "a node without NRI has a series to alert on")))
 
 	r := startRuntimeAt(t, n, n.HostRoot()+"/run/nri/nri.sock")
 	pod := ambientPod(n)
 	Eventually(t, soon, func() error { return r.create(sandboxOf(pod)) })
-	Must(t, errors.Join(pod.Is(Ambient), hasGuard(agent, message.GuardNRI, true)()))
+	Must(t, errors.Join(pod.Is(Ambient), hasGuard(agent, agentapi.GuardNRI, true)()))
 	r.crash()
 	finding(t, n, "nri")
 }

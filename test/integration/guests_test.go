@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
 	. "istio-cni/test/internal/fixture"
 )

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -41,7 +41,7 @@ func TestTheNodeIsHandedBackToAnotherRepositoryAlone(t *testing.T) {
 
 		// Coming back is no gap either.
 		agent = n.StartAgent(inPod)
-		Eventually(t, soon, shows(agent, ambient, message.Captured))
+		Eventually(t, soon, shows(agent, ambient, agentapi.Captured))
 		Must(t, Expect(ambient.Events() == nil && sidecar.Events() == nil, "%q %q", ambient.Events(), sidecar.Events()))
 	})
 }
@@ -155,7 +155,7 @@ func TestSwitchingAmbientOffWarnsEachPod(t *testing.T) {
 	agent = n.StartAgent(sidecarOnly)
 	Eventually(t, soon, is(pod, Free))
 	Eventually(t, soon, hasEvent(pod, "Released", "Ambient mode is off"))
-	Eventually(t, soon, shows(agent, pod, message.Unserved, "cannot be removed"))
+	Eventually(t, soon, shows(agent, pod, agentapi.Unserved, "cannot be removed"))
 	finding(t, n, "annotation", pod.String())
 	allow()
 	Eventually(t, 2*afterSweep, func() error { return pod.Annotated(false) })

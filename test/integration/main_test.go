@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	. "istio-cni/test/internal/fixture"
 	"istio-cni/test/internal/ztunnel"
 )

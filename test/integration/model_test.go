@@ -6,9 +6,9 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/kernel/netfilter"
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 

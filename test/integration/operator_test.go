@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/pure/survey"
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/survey"
 	. "istio-cni/test/internal/fixture"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/kernel/hostprobe"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/redirect/hostprobe"
 	. "istio-cni/test/internal/fixture"
 )
 

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
 	. "istio-cni/test/internal/fixture"
 )

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/internal/pure/rules"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/annotation"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/redirect"
 	. "istio-cni/test/internal/fixture"

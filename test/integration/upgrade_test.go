@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/internal/pure/message"
+	"istio-cni/pkg/agentapi"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -64,12 +64,12 @@ func upgradeUnderTraffic(t *testing.T, old Build) {
 		settled(t, n, 2)
 		watch.end()
 		after := survey()
-		report, err := agent.Ask(message.Report)
+		report, err := agent.Ask(agentapi.Report)
 		Must(t, err)
 		Must(t, errors.Join(
-			hasGuard(agent, message.GuardDropIn, true)(),
-			hasGuard(agent, message.GuardNRI, true)(),
-			hasGuard(agent, message.GuardProtect, backend["NATIVE_NFTABLES"] == "true")(),
+			hasGuard(agent, agentapi.GuardDropIn, true)(),
+			hasGuard(agent, agentapi.GuardNRI, true)(),
+			hasGuard(agent, agentapi.GuardProtect, backend["NATIVE_NFTABLES"] == "true")(),
 			Expect(!strings.Contains(JSON(report.History), "gaps"), "the history is %s", JSON(report.History)),
 			Expect(after == before, "connections landed on\n%s\nand now on\n%s", before, after),
 			Expect(len(z.Dropped()) == 0, "ztunnel dropped %q", z.Dropped()),

@@ -12,9 +12,9 @@ import (
 
 // doctors are the packages whose findings a doctor prints.
 var doctors = []string{
-	module + "internal/program/doctor",
-	module + "internal/pure/intent",
-	module + "internal/pure/survey",
+	module + "pkg/nodeagent/inspect",
+	module + "pkg/cli/intent",
+	module + "pkg/cli/survey",
 	module + "pkg/install",
 }
 

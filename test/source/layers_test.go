@@ -6,18 +6,16 @@ import (
 	"testing"
 )
 
-// layers lists the product's directories from the lowest layer to the highest. The packages of pkg keep the paths
-// that they were released under, so each is named.
-var layers = []struct {
-	name        string
-	directories []string
-}{
-	{"pure", []string{"internal/pure", "pkg/mesh"}},
-	{"kernel", []string{"internal/kernel", "pkg/redirect"}},
-	{"node", []string{"internal/node", "pkg/agentapi", "pkg/install", "pkg/zds"}},
-	{"program", []string{"internal/program", "pkg/nodeagent", "pkg/plugin"}},
-	{"command", []string{"cmd"}},
+// owners are the top-level packages. Each may import only those after it, and its own subpackages.
+var owners = []string{
+	"cmd",
+	"pkg/plugin", "pkg/cli", "pkg/nodeagent", "pkg/install",
+	"pkg/sandbox", "pkg/redirect",
+	"pkg/settings", "pkg/agentapi", "pkg/netns", "pkg/mesh", "pkg/rules", "pkg/annotation",
 }
+
+// programs import no other program, although the order of owners would allow it.
+var programs = []string{"pkg/plugin", "pkg/cli", "pkg/nodeagent"}
 
 // isUnder reports whether a package is one of the roots, or below one.
 func isUnder(path string, roots ...string) bool {
@@ -26,43 +24,40 @@ func isUnder(path string, roots ...string) bool {
 	})
 }
 
-// layerOf returns the index of a package's layer, or -1.
-func layerOf(path string) int {
-	for i, layer := range layers {
-		if isUnder(strings.TrimPrefix(path, module), layer.directories...) {
-			return i
-		}
-	}
-	return -1
+// ownerOf returns the index of a package's owner, or -1.
+func ownerOf(path string) int {
+	return slices.IndexFunc(owners, func(owner string) bool { return isUnder(strings.TrimPrefix(path, module), owner) })
 }
 
 func TestImportsPointDown(t *testing.T) {
-	for _, p := range list(t, repository, "linux", "./cmd/...", "./internal/...", "./pkg/...") {
+	for _, p := range list(t, repository, "linux", "./cmd/...", "./pkg/...") {
 		if !strings.HasPrefix(p.ImportPath, module) {
 			continue
 		}
-		own := layerOf(p.ImportPath)
+		own := ownerOf(p.ImportPath)
 		if own < 0 {
-			t.Errorf("%s is in no layer", p.ImportPath)
+			t.Errorf("%s has no owner", p.ImportPath)
 			continue
 		}
 		for _, imported := range p.Imports {
-			if !strings.HasPrefix(imported, module) {
+			other := ownerOf(imported)
+			if !strings.HasPrefix(imported, module) || other == own {
 				continue
 			}
-			if other := layerOf(imported); other > own {
-				t.Errorf("%s, of the %s layer, imports %s, of the %s layer above it",
-					p.ImportPath, layers[own].name, imported, layers[other].name)
+			if other < own || slices.Contains(programs, owners[own]) && slices.Contains(programs, owners[other]) {
+				t.Errorf("%s may not import %s", p.ImportPath, imported)
 			}
 		}
 	}
 }
 
-// The pure layer decides from its arguments, so that a table can test it.
-func TestThePureLayerReachesNoKernelAndNoServer(t *testing.T) {
+// These packages decide from their arguments, so that a table can test them.
+var pure = []string{"./pkg/mesh", "./pkg/rules", "./pkg/annotation", "./pkg/nodeagent/decide"}
+
+func TestPurePackagesReachNoKernelAndNoServer(t *testing.T) {
 	forbidden := []string{"os/exec", "net/http", "syscall", "golang.org/x/sys", "k8s.io/client-go"}
-	for _, p := range list(t, repository, "linux", "./internal/pure/...", "./pkg/mesh") {
-		if !strings.HasPrefix(p.ImportPath, module) {
+	for _, p := range list(t, repository, "linux", pure...) {
+		if !slices.Contains(pure, "./"+strings.TrimPrefix(p.ImportPath, module)) {
 			continue
 		}
 		for _, imported := range p.Imports {
@@ -105,7 +100,7 @@ func TestBuildsOffLinux(t *testing.T) {
 	for _, goos := range []string{"darwin", "windows"} {
 		t.Run(goos, func(t *testing.T) {
 			t.Parallel()
-			load(t, repository, goos, "./internal/pure/...", "./pkg/mesh", "./cmd/kubectl-istio_cni")
+			load(t, repository, goos, "./cmd/kubectl-istio_cni")
 		})
 	}
 }

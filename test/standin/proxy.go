@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 	"istio-cni/test/internal/ztunnel"
 )
 

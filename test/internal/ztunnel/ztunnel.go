@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/encoding/protowire"
 
-	"istio-cni/internal/kernel/netns"
+	"istio-cni/pkg/netns"
 )
 
 const (

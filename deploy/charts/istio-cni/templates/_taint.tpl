@@ -2,7 +2,7 @@
 How the chart deals with the start-up taint, as YAML:
 
   removes     the agent may remove it
-  keys        the keys that the agent may remove, which internal/pure/taint lists too
+  keys        the keys that the agent may remove, which pkg/settings/taint.go lists too
   key         the key that the policy adds, and karpenterKey the one for Karpenter's nodes
   apiVersion  that of the policy that adds it, or empty if there is to be none
   blockers    the DaemonSets for whose sake there is none

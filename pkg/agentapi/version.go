@@ -1,0 +1,36 @@
+package agentapi
+
+import "runtime/debug"
+
+const (
+	unknown      = "dev"
+	commitDigits = 12
+)
+
+// Version is set by the Makefile. After a plain go build, it is the commit that was built.
+var Version string
+
+func init() {
+	if Version != "" {
+		return
+	}
+	Version = unknown
+	info, ok := debug.ReadBuildInfo()
+	if ok {
+		Version = fromBuild(info.Settings)
+	}
+}
+
+// fromBuild names the commit that the go command recorded. It records none outside a clone, or with -buildvcs=false.
+func fromBuild(settings []debug.BuildSetting) string {
+	commit, suffix := unknown, ""
+	for _, setting := range settings {
+		switch {
+		case setting.Key == "vcs.revision":
+			commit = setting.Value[:min(len(setting.Value), commitDigits)]
+		case setting.Key == "vcs.modified" && setting.Value == "true":
+			suffix = "-dirty"
+		}
+	}
+	return commit + suffix
+}

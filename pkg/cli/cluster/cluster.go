@@ -1,0 +1,57 @@
+// Package cluster holds what the kubectl plugin reads from the API server. The types have only the
+// fields that it needs, so that a large cluster fits in a laptop's memory.
+package cluster
+
+import (
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/mesh"
+)
+
+// AgentLabel, with the DaemonSet's name as its value, marks the agent's pods.
+const AgentLabel = "k8s-app"
+
+// Snapshot is the cluster at one time.
+type Snapshot struct {
+	Install    Install
+	Nodes      []string
+	Namespaces map[string]Object
+	// Pods leaves out those that have finished.
+	Pods []*Pod
+	// Agents holds each node's agent, by the node's name.
+	Agents map[string]*Pod
+}
+
+// Plan is what an agent with the DaemonSet's settings decides for a pod.
+func (s *Snapshot) Plan(pod *Pod) (mesh.Plan, error) {
+	return s.Install.Settings.Mesh.Decide(&pod.Pod, s.Namespaces[pod.Namespace].Labels)
+}
+
+// Mode is how the API has a pod take part in the mesh. A pod that is annotated as served counts as
+// ambient whatever its plan, since its peers treat it so.
+func (s *Snapshot) Mode(pod *Pod) mesh.Mode {
+	// A plan that fails still has its mode.
+	plan, _ := s.Plan(pod)
+	if plan.Mode == mesh.None && pod.Annotations[annotation.Redirection] == "enabled" {
+		return mesh.Ambient
+	}
+	return plan.Mode
+}
+
+// AgentsByNode picks one agent for each node. During a rollout a node can have two.
+func AgentsByNode(pods []*Pod) map[string]*Pod {
+	agents := map[string]*Pod{}
+	for _, pod := range pods {
+		other := agents[pod.Spec.NodeName]
+		if other == nil || isLikelierAgent(pod, other) {
+			agents[pod.Spec.NodeName] = pod
+		}
+	}
+	return agents
+}
+
+func isLikelierAgent(pod, other *Pod) bool {
+	if pod.Running() != other.Running() {
+		return pod.Running()
+	}
+	return pod.Created.After(other.Created)
+}

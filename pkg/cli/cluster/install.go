@@ -1,0 +1,128 @@
+package cluster
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"istio-cni/pkg/settings"
+)
+
+// ConfigMap is the name of the ConfigMap that holds the agent's variables, in Istio's chart and ours.
+const ConfigMap = "istio-cni-config"
+
+// Install is how the agent is set up in a cluster.
+type Install struct {
+	Namespace string
+	// DaemonSet is nil if there is none.
+	DaemonSet *DaemonSet
+	// Variables are the container's, but for those that differ from pod to pod.
+	Variables map[string]string
+	// Settings are what our agent makes of them.
+	Settings settings.Settings
+	// Unread names the sources of variables that could not be read.
+	Unread []string
+	// Refused holds the reason for each value that our agent would refuse.
+	Refused []string
+	// Unused names the variables that are no setting of our agent.
+	Unused []string
+}
+
+// Known reports whether Settings are sure to be what the DaemonSet gives its agents.
+func (i *Install) Known() bool { return i.DaemonSet != nil && len(i.Unread) == 0 }
+
+// NewInstall works out the settings. The DaemonSet and the data of its ConfigMap may be nil.
+func NewInstall(namespace string, daemonSet *DaemonSet, config map[string]string) Install {
+	i := Install{Namespace: namespace, DaemonSet: daemonSet, Variables: map[string]string{}}
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	i.Settings.Flags(flags)
+	var container AgentContainer
+	if daemonSet != nil {
+		container = daemonSet.Container()
+	}
+	i.collect(container, config)
+	if !i.Known() {
+		// Taking a labelled pod for a mesh pod can only make it unknown, never healthy.
+		i.Settings.Mesh.Ambient = true
+	}
+	for _, name := range slices.Sorted(maps.Keys(i.Variables)) {
+		i.set(flags, name)
+	}
+	if err := flags.Parse(slices.Concat(container.Command, container.Args)); err != nil {
+		i.Refused = append(i.Refused, "the container's arguments: "+err.Error())
+	}
+	i.Settings.Node = "any"
+	i.Settings.Mesh.OwnNamespace = namespace
+	if err := i.Settings.Validate(); err != nil {
+		i.Refused = append(i.Refused, err.Error())
+	}
+	return i
+}
+
+// collect gathers the variables in the kubelet's order, in which later ones win.
+func (i *Install) collect(container AgentContainer, config map[string]string) {
+	readable := func(ref *Reference) bool {
+		if ref.Name != ConfigMap || config == nil {
+			i.Unread = append(i.Unread, "the ConfigMap "+ref.Name)
+			return false
+		}
+		return true
+	}
+	for _, from := range container.EnvFrom {
+		if from.SecretRef != nil {
+			i.Unread = append(i.Unread, "the Secret "+from.SecretRef.Name)
+		}
+		if from.ConfigMapRef != nil && readable(from.ConfigMapRef) {
+			for name, value := range config {
+				i.Variables[from.Prefix+name] = value
+			}
+		}
+	}
+	for _, v := range container.Env {
+		switch from := v.ValueFrom; {
+		case from == nil:
+			i.Variables[v.Name] = v.Value
+		case from.SecretKeyRef != nil:
+			i.Unread = append(i.Unread, "the Secret "+from.SecretKeyRef.Name)
+		case from.ConfigMapKeyRef != nil && readable(from.ConfigMapKeyRef):
+			i.Variables[v.Name] = config[from.ConfigMapKeyRef.Key]
+		}
+	}
+}
+
+// set gives a variable to its flag, as settings.FromEnvironment does in the agent.
+func (i *Install) set(flags *pflag.FlagSet, name string) {
+	flag := flagOf(flags, name)
+	if flag == nil {
+		i.Unused = append(i.Unused, name)
+		return
+	}
+	value := i.Variables[name]
+	if flag.Value.Type() != "yaml" {
+		value = strings.TrimSpace(value)
+	}
+	if value == "" && name != "EXCLUDE_NAMESPACES" {
+		return
+	}
+	if err := flag.Value.Set(value); err != nil {
+		i.Refused = append(i.Refused, fmt.Sprintf("%s=%.200q: %v", name, value, err))
+	}
+}
+
+func flagOf(flags *pflag.FlagSet, variable string) *pflag.Flag {
+	if variable == "ISTIO_OWNED_CNI_CONF_FILENAME" {
+		variable = "ISTIO_OWNED_CNI_CONFIG_FILENAME"
+	}
+	var found *pflag.Flag
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_")) == variable {
+			found = flag
+		}
+	})
+	return found
+}

@@ -1,0 +1,248 @@
+package cluster
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/mesh"
+)
+
+// Object is a node or a namespace, of which only the metadata matters.
+type Object struct {
+	mesh.Meta `json:"metadata"`
+}
+
+// Pod is what the plugin keeps of a pod. A cluster may have 150,000 of them.
+type Pod struct {
+	mesh.Pod
+	Phase       string
+	IPs         []netip.Addr
+	Created     time.Time
+	Terminating bool
+	// UserNamespace is true for hostUsers: false.
+	UserNamespace bool
+	// NetAdmin says that a container other than Istio's may write firewall rules.
+	NetAdmin bool
+	// NodeUsers are the users that the spec of a pod on the host's network names for its containers.
+	// UnnamedNodeUser says that one of them runs as its image's user, which is not root.
+	NodeUsers       []uint32
+	UnnamedNodeUser bool
+	// AppliedRedirection is the annotation.Redirection of the manifest that kubectl applied.
+	// The agent overwrites the annotation itself.
+	AppliedRedirection string
+}
+
+// Key returns NAMESPACE/NAME.
+func (p *Pod) Key() string { return p.Namespace + "/" + p.Name }
+
+// Running reports whether the pod has started, and is not on its way out.
+func (p *Pod) Running() bool { return p.Phase == "Running" && !p.Terminating }
+
+// Finished reports whether the pod will never run again.
+func (p *Pod) Finished() bool { return p.Phase == "Succeeded" || p.Phase == "Failed" }
+
+// podExtras are the fields of the API's pod that mesh.Pod lacks.
+type podExtras struct {
+	Metadata struct {
+		CreationTimestamp time.Time
+		DeletionTimestamp *time.Time
+	}
+	Spec struct {
+		HostUsers                  *bool
+		SecurityContext            runAs
+		Containers, InitContainers []privileges
+	}
+	Status struct {
+		Phase  string
+		PodIPs []struct{ IP string }
+	}
+}
+
+type privileges struct {
+	Name            string
+	SecurityContext struct {
+		runAs
+		Privileged   bool
+		Capabilities struct{ Add []string }
+	}
+}
+
+type runAs struct {
+	RunAsUser    *uint32
+	RunAsNonRoot *bool
+}
+
+func (p *Pod) readNodeUsers(ofPod runAs, containers []privileges) {
+	for _, c := range containers {
+		user := cmp.Or(c.SecurityContext.RunAsUser, ofPod.RunAsUser)
+		nonRoot := cmp.Or(c.SecurityContext.RunAsNonRoot, ofPod.RunAsNonRoot)
+		if user != nil && !slices.Contains(p.NodeUsers, *user) {
+			p.NodeUsers = append(p.NodeUsers, *user)
+		}
+		p.UnnamedNodeUser = p.UnnamedNodeUser || user == nil && nonRoot != nil && *nonRoot
+	}
+}
+
+func (c privileges) mayWriteRules() bool {
+	isNetAdmin := func(name string) bool { return name == "ALL" || strings.HasSuffix(name, "NET_ADMIN") }
+	granted := c.SecurityContext.Privileged || slices.ContainsFunc(c.SecurityContext.Capabilities.Add, isNetAdmin)
+	return granted && !strings.HasPrefix(c.Name, "istio-")
+}
+
+// UnmarshalJSON reads the API's form, and drops its bulk.
+func (p *Pod) UnmarshalJSON(data []byte) error {
+	var extras podExtras
+	if err := json.Unmarshal(data, &extras); err != nil {
+		return err
+	}
+	if err := json.Unmarshal(data, &p.Pod); err != nil {
+		return err
+	}
+	p.Phase = extras.Status.Phase
+	p.Created = extras.Metadata.CreationTimestamp
+	p.Terminating = extras.Metadata.DeletionTimestamp != nil
+	p.UserNamespace = extras.Spec.HostUsers != nil && !*extras.Spec.HostUsers
+	containers := slices.Concat(extras.Spec.Containers, extras.Spec.InitContainers)
+	p.NetAdmin = slices.ContainsFunc(containers, privileges.mayWriteRules)
+	if p.Spec.HostNetwork {
+		p.readNodeUsers(extras.Spec.SecurityContext, containers)
+	}
+	for _, reported := range extras.Status.PodIPs {
+		// The API server stores some addresses that are none, such as those with leading zeros.
+		if addr, err := netip.ParseAddr(reported.IP); err == nil {
+			p.IPs = append(p.IPs, addr)
+		}
+	}
+	p.AppliedRedirection = appliedRedirection(p.Annotations)
+	p.Trim()
+	// A map keeps the room of the keys that are deleted from it.
+	p.Annotations = maps.Collect(maps.All(p.Annotations))
+	return nil
+}
+
+func appliedRedirection(annotations map[string]string) string {
+	text := annotations["kubectl.kubernetes.io/last-applied-configuration"]
+	var applied Object
+	if !strings.Contains(text, annotation.Redirection) || json.Unmarshal([]byte(text), &applied) != nil {
+		return ""
+	}
+	return applied.Annotations[annotation.Redirection]
+}
+
+// DaemonSet is the agent's, or Istio's of the same name.
+type DaemonSet struct {
+	mesh.Meta `json:"metadata"`
+	Spec      struct {
+		Template struct {
+			Spec struct {
+				Containers []AgentContainer
+			}
+		}
+	}
+}
+
+// AgentContainer is a container of the DaemonSet.
+type AgentContainer struct {
+	Name, Image   string
+	Command, Args []string
+	EnvFrom       []struct {
+		Prefix       string
+		ConfigMapRef *Reference
+		SecretRef    *Reference
+	}
+	Env []struct {
+		Name, Value string
+		ValueFrom   *struct {
+			ConfigMapKeyRef *Reference
+			SecretKeyRef    *Reference
+		}
+	}
+}
+
+// Reference names a ConfigMap or a Secret, and perhaps one of its keys.
+type Reference struct{ Name, Key string }
+
+// Container returns the container that runs the agent.
+func (d *DaemonSet) Container() AgentContainer {
+	containers := d.Spec.Template.Spec.Containers
+	if len(containers) == 0 {
+		return AgentContainer{}
+	}
+	at := slices.IndexFunc(containers, func(c AgentContainer) bool { return c.Name == "install-cni" })
+	return containers[max(at, 0)]
+}
+
+// WebhookConfiguration is a MutatingWebhookConfiguration.
+type WebhookConfiguration struct {
+	Webhooks []Webhook
+}
+
+// Webhook is one of its webhooks.
+type Webhook struct {
+	Name              string
+	NamespaceSelector Selector
+	ObjectSelector    Selector
+}
+
+// Injects reports whether this is Istio's injector, and is called for a pod with these labels.
+func (w Webhook) Injects(pod, namespace map[string]string) bool {
+	isInjector := strings.HasSuffix(w.Name, "sidecar-injector.istio.io")
+	return isInjector && w.NamespaceSelector.matches(namespace) && w.ObjectSelector.matches(pod)
+}
+
+// Selector is a label selector, parsed once. The zero value matches everything.
+type Selector struct{ parsed labels.Selector }
+
+// UnmarshalJSON reads the API's form. A selector that cannot be parsed matches nothing.
+func (s *Selector) UnmarshalJSON(data []byte) error {
+	var spec metav1.LabelSelector
+	if err := json.Unmarshal(data, &spec); err != nil {
+		return err
+	}
+	parsed, err := metav1.LabelSelectorAsSelector(&spec)
+	if err != nil {
+		parsed = labels.Nothing()
+	}
+	s.parsed = parsed
+	return nil
+}
+
+func (s Selector) matches(set map[string]string) bool {
+	return s.parsed == nil || s.parsed.Matches(labels.Set(set))
+}
+
+// Service is a Kubernetes Service.
+type Service struct {
+	mesh.Meta `json:"metadata"`
+	Spec      struct {
+		ExternalName string
+		// ClusterIPs is "None" for a headless Service.
+		ClusterIPs []string
+		Ports      []Port
+	}
+}
+
+// Port is a port of a Service or of an EndpointSlice. The two are paired by Name.
+type Port struct {
+	Name, Protocol string
+	Port           uint16
+}
+
+// EndpointSlice lists some of a Service's endpoints in one address family.
+type EndpointSlice struct {
+	Ports     []Port
+	Endpoints []struct {
+		Addresses  []string
+		Conditions struct{ Ready *bool }
+		TargetRef  struct{ Kind, Namespace, Name string }
+	}
+}

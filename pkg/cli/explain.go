@@ -1,0 +1,298 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/journey"
+	"istio-cni/pkg/cli/manifest"
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/settings"
+)
+
+// An Explainer is the part of the explain command that both programs share.
+type Explainer struct {
+	Output Output
+	// To is the value of --to.
+	To string
+
+	cmd *cobra.Command
+
+	// These describe the connection. Flags fill conn's user, group and interface.
+	conn           rules.Connection
+	from, protocol string
+	inbound        uint16
+
+	// These say how to judge manifests. The flags in variables can be set in the environment, as the agent's.
+	files           []string
+	variables       *pflag.FlagSet
+	mesh            mesh.Settings
+	namespaceLabels map[string]string
+	podIPs          []string
+}
+
+// NewExplainer defines the command's flags and arguments. targets lists the forms that --to takes.
+func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
+	e := &Explainer{cmd: cmd, variables: pflag.NewFlagSet("", pflag.ContinueOnError)}
+	e.Output.Bind(cmd, "text", JSON, "nftables", "iptables")
+	bindFiles(cmd, &e.files)
+	settings.MeshFlags(e.variables, &e.mesh, true)
+	f := cmd.Flags()
+	f.AddFlagSet(e.variables)
+	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil,
+		"labels of the pods' namespace, as key=value; they beat those of a Namespace in the file")
+	f.StringSliceVar(&e.podIPs, "pod-ip", nil,
+		"addresses of the pods in the file; unset, those in their status, or one of the connection's family")
+	f.StringVar(&e.To, "to", "", "trace a connection from the pod to "+targets)
+	f.Uint16Var(&e.inbound, "inbound", 0, "trace a connection to this port of the pod")
+	f.StringVar(&e.from, "from", "", "source address of the connection")
+	f.StringVar(&e.protocol, "protocol", "tcp", "tcp or udp")
+	f.Uint32Var(&e.conn.UID, "uid", 0, "user that opens the connection")
+	f.Uint32Var(&e.conn.GID, "gid", 0, "group that opens the connection")
+	f.StringVar(&e.conn.Interface, "interface", "",
+		"interface that the connection uses; unset, eth0, or lo within the pod")
+	cmd.MarkFlagsMutuallyExclusive("to", "inbound")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args)+min(len(e.files), 1) != 1 {
+			return errors.New("give either NAMESPACE/POD or -f FILE")
+		}
+		return nil
+	}
+	return e
+}
+
+// SplitPod reads NAMESPACE/POD, or a POD in the usual namespace.
+func SplitPod(text, usual string) (namespace, name string) {
+	namespace, name, qualified := strings.Cut(text, "/")
+	if !qualified {
+		return usual, text
+	}
+	return namespace, name
+}
+
+// Origin returns all that the flags say of the connection, but for where it goes.
+func (e *Explainer) Origin() (rules.Connection, error) {
+	conn := e.conn
+	conn.UDP = strings.EqualFold(e.protocol, "udp")
+	if !conn.UDP && !strings.EqualFold(e.protocol, "tcp") {
+		return conn, fmt.Errorf("--protocol %q is neither tcp nor udp", e.protocol)
+	}
+	from, err := netip.ParseAddr(e.from)
+	if err != nil && e.from != "" {
+		return conn, fmt.Errorf("--from %q is not an IP address", e.from)
+	}
+	conn.From = from.Unmap().WithZone("")
+	return conn, nil
+}
+
+// Connection returns the connection to trace, or nil if there is none. --to must be an address.
+func (e *Explainer) Connection() (*rules.Connection, error) {
+	conn, err := e.Origin()
+	switch {
+	case err != nil:
+		return nil, err
+	case e.cmd.Flags().Changed("inbound"):
+		conn.Inbound = true
+		conn.To = netip.AddrPortFrom(netip.Addr{}, e.inbound)
+		return &conn, nil
+	case e.To == "":
+		return nil, nil
+	}
+	to, err := netip.ParseAddrPort(e.To)
+	if err != nil {
+		return nil, fmt.Errorf("--to %q is not an address and a port, such as 10.0.0.1:80 or [fd00::1]:80", e.To)
+	}
+	conn.To = netip.AddrPortFrom(to.Addr().Unmap().WithZone(""), to.Port())
+	return &conn, nil
+}
+
+// Pod prints what an agent says of a pod, and of its node unless that is nil.
+func (e *Explainer) Pod(pod agentapi.Explanation, node *agentapi.NodeStatus) error {
+	conn, err := e.Connection()
+	if err != nil {
+		return err
+	}
+	return e.print([]journey.End{journey.Explain(pod, conn).On(node)})
+}
+
+// Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
+func (e *Explainer) Manifests(namespace string) error {
+	conn, err := e.Connection()
+	if err != nil {
+		return err
+	}
+	if err := settings.FromEnvironment(e.variables); err != nil {
+		return err
+	}
+	contents, err := e.parseFiles()
+	if err != nil {
+		return err
+	}
+	var ends []journey.End
+	for _, pod := range contents.Pods {
+		pod.Namespace = cmp.Or(pod.Namespace, namespace)
+		draft := journey.Draft{Pod: pod.Pod, Template: pod.Template, Settings: e.mesh}
+		draft.NamespaceLabels = e.labelsOf(pod.Namespace, contents)
+		draft.Addresses, err = e.addressesOf(pod)
+		if err != nil {
+			return err
+		}
+		ends = append(ends, draft.Explain(conn))
+	}
+	return e.print(ends)
+}
+
+// parseFiles reads all files as one, so that a Namespace in one holds for the pods in another.
+func (e *Explainer) parseFiles() (manifest.Contents, error) {
+	all := manifest.Contents{Namespaces: map[string]map[string]string{}}
+	files, err := readFiles(e.cmd, e.files)
+	if err != nil {
+		return all, err
+	}
+	var names []string
+	for _, f := range files {
+		contents, err := manifest.Parse(f.text)
+		if err != nil {
+			return all, fmt.Errorf("%s: %w", f.name, err)
+		}
+		all.Pods = append(all.Pods, contents.Pods...)
+		maps.Copy(all.Namespaces, contents.Namespaces)
+		names = append(names, f.name)
+	}
+	if len(all.Pods) == 0 {
+		return all, fmt.Errorf("%s: it holds no Pod and no workload with a pod template", strings.Join(names, ", "))
+	}
+	return all, nil
+}
+
+// labelsOf returns nil if neither the files nor the flags describe the namespace.
+func (e *Explainer) labelsOf(namespace string, contents manifest.Contents) map[string]string {
+	inFile, seen := contents.Namespaces[namespace]
+	if !seen && !e.cmd.Flags().Changed("namespace-labels") {
+		return nil
+	}
+	labels := map[string]string{}
+	maps.Copy(labels, inFile)
+	maps.Copy(labels, e.namespaceLabels)
+	return labels
+}
+
+func (e *Explainer) addressesOf(pod manifest.Pod) (addrs []netip.Addr, err error) {
+	texts := e.podIPs
+	if len(texts) == 0 {
+		texts = pod.IPs
+	}
+	for _, text := range texts {
+		addr, err := netip.ParseAddr(strings.TrimSpace(text))
+		if err != nil {
+			return nil, fmt.Errorf("the pod address %q is not an IP address", text)
+		}
+		addrs = append(addrs, addr)
+	}
+	return addrs, nil
+}
+
+func (e *Explainer) print(ends []journey.End) error {
+	texts := make([]string, len(ends))
+	for i, end := range ends {
+		text, err := rulesOf(end, e.Output.Format)
+		if err != nil {
+			return err
+		}
+		texts[i] = text
+	}
+	write := func(p *Page) {
+		for i, end := range ends {
+			p.Gap()
+			e.writePod(p, end, texts[i])
+		}
+	}
+	healthy := !slices.ContainsFunc(ends, func(end journey.End) bool { return !end.Healthy() })
+	return e.Output.Print(e.cmd, Answer{Value: ends, Write: write, Healthy: healthy})
+}
+
+// rulesOf spells a pod's rules in an output format.
+func rulesOf(end journey.End, format string) (string, error) {
+	switch {
+	case format == "nftables":
+		return end.Capture.Nftables(end.Addresses), nil
+	case format == "iptables":
+		v4, v6, err := end.Capture.Iptables(end.Addresses)
+		if v6 != "" {
+			v6 = "# ip6tables\n" + v6
+		}
+		return v4 + v6, err
+	case format == JSON || end.Connection != nil:
+		return "", nil
+	}
+	return end.Capture.Words(end.Addresses), nil
+}
+
+func (e *Explainer) writePod(p *Page, end journey.End, rules string) {
+	name := end.Namespace + "/" + end.Name
+	if e.Output.Format != "text" {
+		p.Line("# %q: %s", name, strings.TrimSpace(string(end.Mode)+" "+end.Problem))
+		for _, assumption := range end.Assumptions {
+			p.Line("# This assumes %s.", assumption)
+		}
+		p.Block(rules)
+		return
+	}
+	p.Field("Pod", name)
+	WriteEnd(p, end)
+	WriteLanding(p, end)
+	if rules != "" {
+		p.Block("\n" + rules)
+	}
+}
+
+// WriteEnd adds the fields that describe a pod, but for its name.
+func WriteEnd(p *Page, end journey.End) {
+	p.Field("Template", end.Template)
+	p.Field("Mode", string(end.Mode))
+	p.Field("Because", end.Reason)
+	p.Field("Assuming", end.Assumptions...)
+	p.Field("State", string(end.State))
+	p.Field("Problem", end.Problem)
+	p.Field("Warning", end.Warnings...)
+	p.Field("Exempt", end.Exemptions...)
+	p.Field("Caveat", end.Caveats...)
+	p.Field("Protection", end.Protection)
+	p.Field("Node caveat", end.NodeCaveats...)
+}
+
+var landings = map[uint16]string{
+	0:                    "its target, directly",
+	journey.OutboundPort: "15001, the proxy's outbound port",
+	journey.InboundPort:  "15006, the proxy's inbound port",
+	journey.DNSPort:      "15053, the proxy's DNS port",
+	rules.ResetPort:      "nothing: the connection is reset",
+}
+
+// LandsOn is the label of a pod's verdict, which says how sure that is.
+func LandsOn(end journey.End) string {
+	if end.Certain() {
+		return "Lands on"
+	}
+	return "Would land on"
+}
+
+// WriteLanding adds the fields that say where the traced connection lands, if there is one.
+func WriteLanding(p *Page, end journey.End) {
+	if end.Connection == nil {
+		return
+	}
+	p.Field(LandsOn(end), landings[end.Connection.Port])
+	p.Field("Decided by", end.DecidedBy)
+	p.Field("Rule", fmt.Sprintf("%.300s", end.Connection.Rule))
+}

@@ -1,0 +1,163 @@
+package fleet
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/survey"
+)
+
+// atOnce is how many agents are asked at a time.
+const atOnce = 32
+
+// A question is for one node's agent.
+type question struct {
+	node string
+	op   agentapi.Op
+	// about is the pod to explain.
+	about *cluster.Pod
+}
+
+func (q question) path() string {
+	path := agentapi.InspectPath + string(q.op)
+	if q.about == nil {
+		return path
+	}
+	return path + "?" + url.Values{"namespace": {q.about.Namespace}, "name": {q.about.Name}}.Encode()
+}
+
+func questionsFor(nodes []string, op agentapi.Op) []question {
+	questions := make([]question, len(nodes))
+	for i, node := range nodes {
+		questions[i] = question{node: node, op: op}
+	}
+	return questions
+}
+
+// askAll returns an answer for each question, in their order.
+func (s *session) askAll(questions []question) ([]survey.Answer, error) {
+	answers := make([]survey.Answer, len(questions))
+	err := s.askEach(questions, func(i int, answer survey.Answer) error {
+		answers[i] = answer
+		return nil
+	})
+	return answers, err
+}
+
+// askEach hands each answer to take, from several goroutines. An agent's failure is an answer too.
+// It fails only if take does, if the user interrupts, or if the user may port-forward to no agent.
+func (s *session) askEach(questions []question, take func(i int, answer survey.Answer) error) error {
+	bar := startProgress(s.cmd.ErrOrStderr(), len(questions))
+	defer bar.erase()
+	failures := make([]error, len(questions))
+	group, ctx := errgroup.WithContext(s.ctx)
+	group.SetLimit(atOnce)
+	for i, q := range questions {
+		group.Go(func() error {
+			defer bar.advance()
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			reply, err := s.ask(ctx, q)
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			failures[i] = err
+			return take(i, survey.Answer{Node: q.node, Reply: reply, Err: err})
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	// A refusal beside answers comes from that node's kubelet, and is that node's trouble alone.
+	refused := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, errForbidden) })
+	if refused >= 0 && !slices.Contains(failures, nil) {
+		return withRemedy(failures[refused])
+	}
+	return nil
+}
+
+// ask returns errors that go on from "the node is unknown:".
+func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
+	agent := s.snapshot.Agents[q.node]
+	port, err := inspectPort(agent)
+	if err != nil {
+		return agentapi.Reply{}, err
+	}
+	timeout := s.agentTimeout
+	if q.op == agentapi.Doctor || q.op == agentapi.Bundle {
+		// For these the agent probes its pods, and dumps their rules.
+		timeout *= 4
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	got, err := s.api.fetch(ctx, agent, port, q.path())
+	switch {
+	case err == nil:
+		return parseReply(got, q.op)
+	case ctx.Err() != nil:
+		return agentapi.Reply{}, fmt.Errorf("its agent did not answer in %s", timeout)
+	case errors.Is(err, errNotForwarded):
+		return agentapi.Reply{}, notListening(port, err)
+	}
+	return agentapi.Reply{}, err
+}
+
+func inspectPort(agent *cluster.Pod) (uint16, error) {
+	switch {
+	case agent == nil:
+		return 0, errors.New("it has no agent")
+	case agent.Phase != "Running":
+		return 0, fmt.Errorf("its agent's pod is %s", cmp.Or(agent.Phase, "Pending"))
+	}
+	text, set := agent.Annotations[agentapi.InspectPortAnnotation]
+	if !set {
+		return agentapi.DefaultInspectPort, nil
+	}
+	port, err := strconv.ParseUint(text, 10, 16)
+	switch {
+	case err != nil:
+		return 0, fmt.Errorf("its agent's annotation %s=%.20q is not a port", agentapi.InspectPortAnnotation, text)
+	case port == 0:
+		return 0, errors.New("its agent's read-only port is turned off")
+	}
+	return uint16(port), nil
+}
+
+// notListening drops the runtime's words for a refused connection. They name the sandbox, and so would
+// keep like nodes from being folded.
+func notListening(port uint16, complaint error) error {
+	if strings.Contains(strings.ToLower(complaint.Error()), "connection refused") {
+		return fmt.Errorf("its agent does not listen on port %d, so it is too old, is Istio's, or is starting", port)
+	}
+	return complaint
+}
+
+func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
+	var reply agentapi.Reply
+	err := json.Unmarshal(got.body, &reply)
+	switch {
+	case err == nil && reply.Error != "":
+		return agentapi.Reply{}, fmt.Errorf("its agent says: %.500s", reply.Error)
+	case got.status == http.StatusNotFound:
+		return agentapi.Reply{}, fmt.Errorf("its agent is too old to answer %s", op)
+	case got.status != http.StatusOK:
+		return agentapi.Reply{}, fmt.Errorf("its agent answers with status %d: %.200s", got.status, bytes.TrimSpace(got.body))
+	case err != nil:
+		return agentapi.Reply{}, fmt.Errorf("its agent's answer cannot be read: %.200s", err.Error())
+	}
+	return reply, nil
+}

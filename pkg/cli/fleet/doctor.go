@@ -1,0 +1,107 @@
+package fleet
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/intent"
+	"istio-cni/pkg/cli/survey"
+)
+
+func doctorCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Look for what is wrong on each node and in the labels, and say how to fix it",
+		Long: "Show each node's findings, with like ones folded together, and the labels and annotations that do\n" +
+			"not do what their author meant. Without -n, it covers all namespaces.",
+		Example: "  " + program + " doctor\n  " + program + " doctor -n shop -o json",
+		Args:    cobra.NoArgs,
+	}
+	var output cli.Output
+	output.Bind(cmd, "table", cli.JSON)
+	return g.surveying(cmd, func(s *session) error {
+		status, err := s.status()
+		if err != nil {
+			return err
+		}
+		findings, err := s.findings(status)
+		if err != nil {
+			return err
+		}
+		write := func(p *cli.Page) {
+			writeFindings(p, findings)
+			p.Gap()
+			nodes := survey.Count(len(status.Nodes), "node")
+			if len(findings) == 0 {
+				p.Line("No problems found on %s.", nodes)
+			} else {
+				p.Line("Looked at %s, and found %s.", nodes, survey.Count(len(findings), "problem"))
+			}
+		}
+		return output.Print(cmd, cli.Answer{Value: findings, Write: write, Healthy: len(findings) == 0})
+	})
+}
+
+func (s *session) findings(status survey.Status) ([]survey.Folded, error) {
+	webhooks, err := s.webhooks()
+	if err != nil {
+		return nil, err
+	}
+	answers, err := s.askAll(questionsFor(answering(status), agentapi.Doctor))
+	if err != nil {
+		return nil, err
+	}
+	chosen := query{group: coreGroup, resource: "nodes", fields: fieldIs("metadata.name", s.node)}
+	nodes, err := list[cluster.Node](s.ctx, s.api, chosen, nil)
+	if err != nil {
+		return nil, err
+	}
+	findings := survey.Findings(status, answers, s.scope)
+	findings = survey.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
+	return survey.Fold(append(findings, intent.Check(&s.snapshot, webhooks, s.scope)...)), nil
+}
+
+func (s *session) webhooks() (webhooks []cluster.Webhook, err error) {
+	all := query{group: admissionGroup, resource: "mutatingwebhookconfigurations"}
+	configurations, err := list[cluster.WebhookConfiguration](s.ctx, s.api, all, nil)
+	for _, configuration := range configurations {
+		webhooks = append(webhooks, configuration.Webhooks...)
+	}
+	return webhooks, err
+}
+
+func writeFindings(p *cli.Page, findings []survey.Folded) {
+	for _, f := range findings {
+		p.Row(f.Check, f.Problem)
+		writePlaces(p, "Pods", f.Pods)
+		writePlaces(p, "Namespaces", f.Namespaces)
+		if len(f.Nodes) == 1 {
+			// An agent does not name its own node.
+			p.Row("", "Node: "+f.Nodes[0])
+		}
+		writePlaces(p, "Nodes", f.Nodes)
+		p.Row("", "Fix: "+f.Fix)
+	}
+}
+
+// writePlaces lists where a finding was made, if that is more than the one place that its text names.
+func writePlaces(p *cli.Page, label string, names []string) {
+	if len(names) > 1 {
+		p.Row("", label+": "+firstFew(names))
+	}
+}
+
+// firstFew keeps a list to a line. The JSON form has all of it.
+func firstFew(names []string) string {
+	const few = 5
+	if len(names) <= few {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:few], ", "), len(names)-few)
+}

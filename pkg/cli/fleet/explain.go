@@ -1,0 +1,141 @@
+package fleet
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/journey"
+	"istio-cni/pkg/cli/survey"
+)
+
+func explainCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain (NAMESPACE/POD | -f FILE)",
+		Short: "Say which mode a pod gets and why, and where a connection lands at both ends",
+		Long: "Say which mode a pod gets and why, and list its rules. With --to, say where that connection lands in\n" +
+			"the pod and in each kind of pod that can get it, and what decides that. A file needs no cluster, and\n" +
+			"is judged by the flags; its --to must be an address.",
+		Example: "  " + program + " explain shop/cart-7d9f-x2x4z\n" +
+			"  " + program + " explain shop/cart-7d9f-x2x4z --to db.data:5432\n" +
+			"  " + program + " explain -f deployment.yaml -f namespace.yaml --inbound 8080",
+	}
+	explainer := cli.NewExplainer(cmd, "SERVICE.NAMESPACE:PORT, NAMESPACE/POD:PORT or IP:PORT")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return explainer.Manifests(g.usualNamespace())
+		}
+		namespace, name := cli.SplitPod(args[0], g.usualNamespace())
+		if explainer.To != "" {
+			return explainJourney(g, cmd, explainer, namespace, name)
+		}
+		s, pod, err := g.connectTo(cmd, namespace, name)
+		if err != nil {
+			return err
+		}
+		known, err := s.explain([]*cluster.Pod{pod})
+		if err != nil {
+			return err
+		}
+		return explainer.Pod(known[0].Pod, known[0].Node)
+	}
+	return cmd
+}
+
+// connectTo is connect, and also reads one pod.
+func (g *globals) connectTo(cmd *cobra.Command, namespace, name string) (*session, *cluster.Pod, error) {
+	if namespace == "" || name == "" || strings.Contains(name, "/") {
+		return nil, nil, fmt.Errorf("%q is not NAMESPACE/POD", namespace+"/"+name)
+	}
+	s, err := g.connect(cmd)
+	if err != nil {
+		return nil, nil, err
+	}
+	pod, err := s.getPod(namespace, name)
+	return s, pod, err
+}
+
+// explain returns what is known of each pod, in their order.
+func (s *session) explain(pods []*cluster.Pod) ([]survey.Explained, error) {
+	questions := make([]question, len(pods))
+	for i, pod := range pods {
+		questions[i] = question{node: pod.Spec.NodeName, op: agentapi.Explain, about: pod}
+	}
+	known := make([]survey.Explained, len(pods))
+	err := s.askEach(questions, func(i int, answer survey.Answer) error {
+		known[i] = survey.Explain(&s.snapshot, pods[i], answer)
+		return nil
+	})
+	return known, err
+}
+
+func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, namespace, name string) error {
+	if format := explainer.Output.Format; format != "text" && format != cli.JSON {
+		return errors.New("-o " + format + " lists all of one pod's rules, so leave out --to")
+	}
+	conn, err := explainer.Origin()
+	if err != nil {
+		return err
+	}
+	target, err := journey.ParseTarget(explainer.To, namespace)
+	if err != nil {
+		return err
+	}
+	s, client, err := g.connectTo(cmd, namespace, name)
+	if err != nil {
+		return err
+	}
+	protocol := "TCP"
+	if conn.UDP {
+		protocol = "UDP"
+	}
+	route, err := s.route(journey.ServiceQuery{Target: target, Protocol: protocol, Client: client.IPs})
+	if err != nil {
+		return err
+	}
+	servers, err := s.podsOf(&route)
+	if err != nil {
+		return err
+	}
+	known, err := s.explain(append([]*cluster.Pod{client}, servers...))
+	if err != nil {
+		return err
+	}
+	reached := make([]journey.Reached, len(servers))
+	for i, server := range known[1:] {
+		reached[i] = journey.Reached{Backend: route.Backends[i], Pod: server.Pod, Node: server.Node}
+		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
+	}
+	j := journey.Follow(known[0].Pod, conn, route, reached)
+	j.Client = j.Client.On(known[0].Node)
+	write := func(p *cli.Page) { writeJourney(p, j) }
+	return explainer.Output.Print(cmd, cli.Answer{Value: j, Write: write, Healthy: j.Healthy})
+}
+
+func writeJourney(p *cli.Page, j journey.Journey) {
+	p.Field("Client", j.Client.Namespace+"/"+j.Client.Name)
+	p.Field("Service", j.Service)
+	p.Field("To", j.To.String())
+	cli.WriteEnd(p, j.Client)
+	cli.WriteLanding(p, j.Client)
+	for _, server := range j.Servers {
+		p.Gap()
+		p.Field("Server", firstFew(server.Pods))
+		p.Row("Port:", server.Port)
+		cli.WriteEnd(p, server.End)
+		if server.HBONE {
+			p.Field(cli.LandsOn(server.End), fmt.Sprintf("%d, ztunnel's HBONE port", journey.HBONEPort))
+			p.Field("Decided by", "the client's proxy, which tunnels to an ambient pod")
+		} else {
+			cli.WriteLanding(p, server.End)
+		}
+	}
+	p.Gap()
+	p.Field("Note", j.Notes...)
+	p.Field("Not seen", j.NotSeen...)
+}

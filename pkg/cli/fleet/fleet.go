@@ -1,0 +1,152 @@
+// Package fleet holds the commands of the kubectl plugin. They read the API server, and ask each
+// node's agent through a port-forward to its loopback. They change nothing.
+//
+// An answer is a picture that took some seconds to make, so it can be behind a cluster that changes.
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/cli-runtime/pkg/genericclioptions"
+	"k8s.io/klog/v2"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/survey"
+)
+
+const program = "kubectl istio-cni"
+
+// Main runs the plugin, and returns its exit status.
+func Main() int {
+	// client-go would log what servers send it, unescaped. Its errors are returned to us as well.
+	klog.SetLogger(klog.Logger{})
+	// Each port-forward leaves a megabyte of garbage, and Go would let that double a large cluster's memory.
+	debug.SetGCPercent(50)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// A second signal ends the program, even while it waits for standard input.
+	context.AfterFunc(ctx, stop)
+	root := rootCommand()
+	root.SetContext(ctx)
+	return cli.Execute(root)
+}
+
+func rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "kubectl-istio_cni",
+		Short: "Show whether each mesh pod in a cluster is captured",
+		Long: "Show whether each mesh pod in a cluster is captured. It only reads.\n\n" +
+			"The commands exit with 1 when they find something wrong, and with 2 when they cannot do their work.",
+		Version:           agentapi.Version,
+		Annotations:       map[string]string{cobra.CommandDisplayNameAnnotation: program},
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+	}
+	g := &globals{kubectl: genericclioptions.NewConfigFlags(true)}
+	flags := root.PersistentFlags()
+	g.kubectl.AddFlags(flags)
+	// kubectl's own text says that 0 waits for ever.
+	flags.Lookup("request-timeout").Usage = "how long to wait for each answer of the API server; 0 means 1m"
+	flags.StringVar(&g.istioNamespace, "istio-namespace", "",
+		"namespace of the agents; unset, that of the DaemonSet istio-cni-node")
+	flags.DurationVar(&g.agentTimeout, "agent-timeout", 5*time.Second,
+		"how long to wait for each agent; four times that for its findings and its files")
+	root.AddCommand(
+		statusCommand(g), explainCommand(g), doctorCommand(g), precheckCommand(g), reportCommand(g), bundleCommand(g),
+		cli.AnnotateCommand(program),
+	)
+	return root
+}
+
+// globals are the flags of all commands, and --node for those that have it.
+type globals struct {
+	kubectl        *genericclioptions.ConfigFlags
+	istioNamespace string
+	agentTimeout   time.Duration
+	node           string
+}
+
+func (g *globals) bindNode(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&g.node, "node", "", "look at this node alone")
+}
+
+// surveying gives a command --node, and has it run work on a survey.
+func (g *globals) surveying(cmd *cobra.Command, work func(*session) error) *cobra.Command {
+	g.bindNode(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		s, err := g.survey(cmd)
+		if err != nil {
+			return err
+		}
+		return work(s)
+	}
+	return cmd
+}
+
+// usualNamespace is that of a pod which names none. As in kubectl, the context's is the default.
+func (g *globals) usualNamespace() string {
+	if *g.kubectl.Namespace != "" {
+		return *g.kubectl.Namespace
+	}
+	namespace, _, err := g.kubectl.ToRawKubeConfigLoader().Namespace()
+	if err != nil {
+		// Manifests need no kubeconfig, and whatever does need one reports its fault.
+		return "default"
+	}
+	return namespace
+}
+
+// A session is one command's view of the cluster.
+type session struct {
+	*globals
+	cmd *cobra.Command
+	ctx context.Context
+	api *apiServer
+	// scope is the value of -n. The context's namespace does not narrow a survey, lest it hide a pod.
+	scope    survey.Scope
+	snapshot cluster.Snapshot
+	hasPods  bool
+}
+
+// connect reads how the agent is installed, where its pods are, and the namespaces.
+func (g *globals) connect(cmd *cobra.Command) (*session, error) {
+	if g.agentTimeout <= 0 {
+		return nil, errors.New("--agent-timeout must be more than 0")
+	}
+	config, err := g.kubectl.ToRESTConfig()
+	if err != nil {
+		return nil, err
+	}
+	api, err := newAPIServer(config)
+	if err != nil {
+		return nil, err
+	}
+	s := &session{globals: g, cmd: cmd, ctx: cmd.Context(), api: api, scope: survey.Scope(*g.kubectl.Namespace)}
+	for _, read := range []func() error{s.readInstall, s.readAgents, s.readNamespaces} {
+		if err := read(); err != nil {
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// survey is connect, and also reads the nodes that the flags choose.
+func (g *globals) survey(cmd *cobra.Command) (*session, error) {
+	s, err := g.connect(cmd)
+	if err != nil {
+		return nil, err
+	}
+	if _, exists := s.snapshot.Namespaces[string(s.scope)]; s.scope != "" && !exists {
+		return nil, fmt.Errorf("the cluster has no namespace %q", s.scope)
+	}
+	return s, s.readNodes()
+}

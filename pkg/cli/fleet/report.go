@@ -1,0 +1,40 @@
+package fleet
+
+import (
+	"github.com/spf13/cobra"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/cli/survey"
+)
+
+func reportCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "report",
+		Short: "Show since when each mesh pod is captured, each gap, and what is exempt",
+		Long: "Give the evidence for an audit: since when each mesh pod is captured, each gap with its cause and\n" +
+			"length, what is exempt, and from when on each node's agent can vouch for that.",
+		Example: "  " + program + " report --since 7d\n  " + program + " report -n shop -o json",
+		Args:    cobra.NoArgs,
+	}
+	reporter := cli.NewReporter(cmd)
+	return g.surveying(cmd, func(s *session) error {
+		report, err := s.report(reporter.Period())
+		if err != nil {
+			return err
+		}
+		return reporter.Print(report)
+	})
+}
+
+func (s *session) report(period survey.Period) (survey.Report, error) {
+	answers, err := s.census(agentapi.Report, func(answers []survey.Answer) (nodes []string) {
+		for _, pod := range survey.NewReport(&s.snapshot, answers, s.scope, period).Pods {
+			if survey.InDispute(pod.PodStatus) {
+				nodes = append(nodes, pod.Node)
+			}
+		}
+		return nodes
+	})
+	return survey.NewReport(&s.snapshot, answers, s.scope, period), err
+}

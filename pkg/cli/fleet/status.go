@@ -1,0 +1,157 @@
+package fleet
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
+	"istio-cni/pkg/cli/survey"
+)
+
+func statusCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show each node, and the pods that need attention",
+		Long: "Show each node, and the pods that need attention. A node whose agent is absent, silent or too old\n" +
+			"is unknown, and so are its mesh pods. Without -n, it covers all namespaces.",
+		Example: "  " + program + " status\n  " + program + " status --all -n shop --node worker-1",
+		Args:    cobra.NoArgs,
+	}
+	var output cli.Output
+	output.Bind(cmd, "table", cli.JSON)
+	all := cmd.Flags().Bool("all", false, "list each pod; JSON always does")
+	return g.surveying(cmd, func(s *session) error {
+		status, err := s.status()
+		if err != nil {
+			return err
+		}
+		write := func(p *cli.Page) {
+			writeNodes(p, status.Nodes)
+			writeMissingGuards(p, status.Nodes)
+			writePods(p, status.Pods, *all)
+			p.Gap()
+			p.Line("%s", summary(status))
+		}
+		return output.Print(cmd, cli.Answer{Value: status, Write: write, Healthy: status.Healthy})
+	})
+}
+
+func (s *session) status() (survey.Status, error) {
+	answers, err := s.census(agentapi.Status, func(answers []survey.Answer) (nodes []string) {
+		for _, pod := range survey.NewStatus(&s.snapshot, answers, s.scope).Pods {
+			if survey.InDispute(pod.PodStatus) {
+				nodes = append(nodes, pod.Node)
+			}
+		}
+		return nodes
+	})
+	return survey.NewStatus(&s.snapshot, answers, s.scope), err
+}
+
+// answering returns the nodes that are worth another question.
+func answering(status survey.Status) (nodes []string) {
+	for _, node := range status.Nodes {
+		if node.Health != survey.Unknown {
+			nodes = append(nodes, node.Name)
+		}
+	}
+	return nodes
+}
+
+func writeNodes(p *cli.Page, nodes []survey.Node) {
+	p.Row("NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "GUARDS", "NOTES")
+	for _, node := range nodes {
+		captured := fmt.Sprintf("%d/%d", node.Captured, node.MeshPods)
+		if node.Health == survey.Unknown {
+			captured = fmt.Sprintf("?/%d", node.MeshPods)
+		}
+		notes := slices.Concat([]string{node.Problem, node.Protection}, node.Caveats)
+		notes = slices.DeleteFunc(notes, func(note string) bool { return note == "" })
+		p.Row(node.Name, node.Health, cmp.Or(node.Version, "-"), cmp.Or(node.Backend, "-"), captured,
+			cmp.Or(guardsOn(node), "-"), strings.Join(notes, "; "))
+	}
+}
+
+func guardsOn(node survey.Node) string {
+	var names []string
+	for _, guard := range node.Guards {
+		if guard.On {
+			names = append(names, string(guard.Name))
+		}
+	}
+	return strings.Join(names, ",")
+}
+
+// writeMissingGuards says what it would take to get the guards that are off, once for each distinct text.
+func writeMissingGuards(p *cli.Page, nodes []survey.Node) {
+	lacking := map[agentapi.Guard][]string{}
+	for _, node := range nodes {
+		for _, guard := range node.Guards {
+			if !guard.On && guard.Detail != "" {
+				lacking[guard] = append(lacking[guard], node.Name)
+			}
+		}
+	}
+	if len(lacking) == 0 {
+		return
+	}
+	p.Gap()
+	byText := func(a, b agentapi.Guard) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Detail, b.Detail))
+	}
+	for _, guard := range slices.SortedFunc(maps.Keys(lacking), byText) {
+		p.Line("No %s guard on %s: %s", guard.Name, firstFew(lacking[guard]), guard.Detail)
+	}
+}
+
+func writePods(p *cli.Page, pods []survey.Pod, all bool) {
+	shown := func(pod survey.Pod) bool { return all || pod.NeedsAttention() }
+	if !slices.ContainsFunc(pods, shown) {
+		return
+	}
+	p.Gap()
+	p.Row("POD", "NODE", "MODE", "STATE", "REASON")
+	for _, pod := range pods {
+		if shown(pod) {
+			p.Row(pod.Namespace+"/"+pod.Name, pod.Node, pod.Mode, pod.State, cli.Remarks(pod.PodStatus))
+		}
+	}
+}
+
+// summary is the last line, which says what to do.
+func summary(status survey.Status) string {
+	var meshPods, captured, waiting, exempt int
+	for _, node := range status.Nodes {
+		meshPods += node.MeshPods
+		captured += node.Captured
+	}
+	for _, pod := range status.Pods {
+		if pod.State == agentapi.Waiting {
+			waiting++
+		}
+		if pod.State == agentapi.Captured && len(pod.Exemptions) > 0 {
+			exempt++
+		}
+	}
+	text := fmt.Sprintf("Captured: %d of %s, on %s.",
+		captured, survey.Count(meshPods, "mesh pod"), survey.Count(len(status.Nodes), "node"))
+	if waiting > 0 {
+		text += fmt.Sprintf(" Yet to start: %d.", waiting)
+	}
+	if exempt > 0 {
+		text += fmt.Sprintf(" With exempt traffic, which --all shows: %d.", exempt)
+	}
+	if unknown := len(status.Nodes) - len(answering(status)); unknown > 0 {
+		text += fmt.Sprintf(" Unknown: %s.", survey.Count(unknown, "node"))
+	}
+	if !status.Healthy {
+		text += " Run " + program + " doctor."
+	}
+	return text
+}

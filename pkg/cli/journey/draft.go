@@ -1,0 +1,113 @@
+package journey
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/injection"
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/rules"
+)
+
+// A Draft is a pod in a manifest, which neither the injector nor an agent has seen.
+type Draft struct {
+	Pod mesh.Pod
+	// Template is as in End.
+	Template  string
+	Addresses []netip.Addr
+	// NamespaceLabels is nil if they are not known.
+	NamespaceLabels map[string]string
+	Settings        mesh.Settings
+}
+
+// Explain says what would become of the pod, and of the connection unless that is nil.
+func (d Draft) Explain(conn *rules.Connection) End {
+	plan, injectedFor, err := d.plan(d.NamespaceLabels)
+	plan.Capture = plan.Capture.ForSandbox(d.Addresses, nil)
+	pod := agentapi.Explanation{Capture: plan.Capture, Addresses: d.Addresses, Annotations: d.Pod.Annotations}
+	pod.PodStatus = agentapi.PodStatus{
+		Namespace: d.Pod.Namespace, Name: d.Pod.Name, Mode: plan.Mode, Reason: plan.Reason, Warnings: plan.Warnings,
+		Exemptions: plan.Capture.Exemptions(d.Addresses),
+	}
+	if err == nil && injectedFor != "" {
+		err = injection.Refusal(&d.Pod)
+	}
+	switch class := d.Pod.Spec.RuntimeClassName; {
+	case err != nil:
+		pod.Problem = "the pod would not start: " + strings.ReplaceAll(err.Error(), "\n", "; ")
+	case plan.Mode != mesh.None && decide.IsSandboxedRuntime(class):
+		pod.State = agentapi.Uncaptured
+		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
+	}
+	end := Explain(pod, conn)
+	end.Template = d.Template
+	if injectedFor != "" {
+		if plan.Mode == mesh.Sidecar {
+			end.Reason = injectedFor + " asks for a sidecar"
+		}
+		end.Assumptions = append(end.Assumptions,
+			"that Istio's injector runs, with its default settings; to be sure, explain the output of istioctl kube-inject")
+		for _, key := range injection.Unforeseen(&d.Pod) {
+			end.Assumptions = append(end.Assumptions, "that the annotation "+key+" changes nothing about its capture")
+		}
+	}
+	if d.NamespaceLabels == nil && d.dependsOnNamespace(plan.Mode) {
+		end.Assumptions = append(end.Assumptions, "that the namespace "+d.Pod.Namespace+
+			" has no mesh label; its Namespace is not in the input, so add it with -f, or give --namespace-labels")
+	}
+	return end
+}
+
+// plan decides for the pod as the injector will leave it. injectedFor is the label that calls the injector, if any.
+func (d Draft) plan(namespaceLabels map[string]string) (plan mesh.Plan, injectedFor string, err error) {
+	// The API server gives each namespace this label.
+	labels := map[string]string{"kubernetes.io/metadata.name": d.Pod.Namespace}
+	maps.Copy(labels, namespaceLabels)
+	pod := &d.Pod
+	injectedFor = injection.Pending(pod, labels)
+	if injectedFor != "" {
+		pod = injection.Apply(d.Pod)
+	}
+	plan, err = d.Settings.Decide(pod, labels)
+	return plan, injectedFor, err
+}
+
+// dependsOnNamespace reports whether some labels on the namespace would give the pod another mode.
+func (d Draft) dependsOnNamespace(mode mesh.Mode) bool {
+	candidates := []map[string]string{
+		{"istio.io/dataplane-mode": "ambient"},
+		{injection.NamespaceLabel: "enabled"},
+		{injection.NamespaceLabel: "disabled"},
+	}
+	for _, selector := range d.Settings.Selectors {
+		candidates = append(candidates, labelsThatSway(selector.Namespace)...)
+	}
+	return slices.ContainsFunc(candidates, func(labels map[string]string) bool {
+		// A plan that fails still has its mode.
+		other, _, _ := d.plan(labels)
+		return other.Mode != mode
+	})
+}
+
+// labelsThatSway returns labels that satisfy a selector, and for each of its exclusions, labels that it excludes.
+func labelsThatSway(selector mesh.LabelSelector) []map[string]string {
+	matching := map[string]string{}
+	maps.Copy(matching, selector.MatchLabels)
+	sets := []map[string]string{matching}
+	for _, r := range selector.MatchExpressions {
+		value := ""
+		if len(r.Values) > 0 {
+			value = r.Values[0]
+		}
+		if r.Operator == "In" || r.Operator == "Exists" {
+			matching[r.Key] = value
+		} else {
+			sets = append(sets, map[string]string{r.Key: value})
+		}
+	}
+	return sets
+}

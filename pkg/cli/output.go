@@ -1,0 +1,159 @@
+// Package cli holds the subcommands of install-cni, and what the kubectl plugin shares with them:
+// the reading of manifests, the way that answers are printed, and the exit status.
+//
+// All that a command prints goes through a Page or through untrusted.JSON, which spell out control characters.
+package cli
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"istio-cni/pkg/cli/untrusted"
+)
+
+// ErrUnhealthy means that a command has printed its answer, and that the answer is bad news.
+var ErrUnhealthy = errors.New("something is wrong")
+
+// Execute runs a program and returns its exit status: 1 for bad news, and 2 if it could not do its work.
+func Execute(root *cobra.Command) int {
+	root.SilenceUsage = true
+	root.SilenceErrors = true
+	err := root.Execute()
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, ErrUnhealthy):
+		return 1
+	}
+	root.PrintErrf("%s: %v\n", root.DisplayName(), untrusted.Error(err))
+	return 2
+}
+
+// JSON is the output format that every command has.
+const JSON = "json"
+
+// Output is the value of a command's -o flag.
+type Output struct {
+	Format  string
+	formats []string
+}
+
+// Bind defines the flag. The first format is the default.
+func (o *Output) Bind(cmd *cobra.Command, formats ...string) {
+	o.Format, o.formats = formats[0], formats
+	cmd.Flags().VarP(o, "output", "o", "one of "+strings.Join(formats, ", "))
+}
+
+func (o *Output) String() string { return o.Format }
+
+// Type is the flag's type, for its help.
+func (o *Output) Type() string { return "string" }
+
+// Set refuses a format that the command lacks.
+func (o *Output) Set(format string) error {
+	if !slices.Contains(o.formats, format) {
+		return fmt.Errorf("the output format is not one of %s", strings.Join(o.formats, ", "))
+	}
+	o.Format = format
+	return nil
+}
+
+// An Answer is a command's result in both of its forms.
+type Answer struct {
+	// Value is the JSON form.
+	Value any
+	// Write makes the form for people.
+	Write   func(*Page)
+	Healthy bool
+}
+
+// Print writes the answer in the chosen form, and returns ErrUnhealthy if it is bad news.
+func (o *Output) Print(cmd *cobra.Command, answer Answer) error {
+	text, err := o.render(answer)
+	if err != nil {
+		return err
+	}
+	if _, err := cmd.OutOrStdout().Write(text); err != nil {
+		return err
+	}
+	if !answer.Healthy {
+		return ErrUnhealthy
+	}
+	return nil
+}
+
+func (o *Output) render(answer Answer) ([]byte, error) {
+	if o.Format == JSON {
+		return untrusted.JSON(answer.Value)
+	}
+	var page Page
+	answer.Write(&page)
+	return page.Bytes(), nil
+}
+
+// A Page collects text for a terminal. Rows that follow each other make a table.
+type Page struct {
+	text bytes.Buffer
+	// rows are those of the table that is still open.
+	rows bytes.Buffer
+}
+
+// Row adds a line of cells.
+func (p *Page) Row(cells ...any) {
+	texts := make([]string, len(cells))
+	for i, cell := range cells {
+		texts[i] = untrusted.Line(fmt.Sprint(cell))
+	}
+	p.rows.WriteString(strings.Join(texts, "\t") + "\n")
+}
+
+// Field adds a row for each value that is not empty, under the same label.
+func (p *Page) Field(label string, values ...string) {
+	for _, value := range values {
+		if value != "" {
+			p.Row(label+":", value)
+		}
+	}
+}
+
+// Line adds a line that is part of no table.
+func (p *Page) Line(format string, args ...any) {
+	p.Block(untrusted.Line(fmt.Sprintf(format, args...)) + "\n")
+}
+
+// Gap adds an empty line, unless the page is empty.
+func (p *Page) Gap() {
+	if p.text.Len()+p.rows.Len() > 0 {
+		p.Block("\n")
+	}
+}
+
+// Block adds text that has a layout of its own.
+func (p *Page) Block(text string) {
+	p.closeTable()
+	p.text.WriteString(untrusted.Lines(text))
+}
+
+// Bytes returns the finished page.
+func (p *Page) Bytes() []byte {
+	p.closeTable()
+	return p.text.Bytes()
+}
+
+func (p *Page) closeTable() {
+	var aligned bytes.Buffer
+	table := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
+	// Writing to memory cannot fail.
+	_, _ = p.rows.WriteTo(table)
+	_ = table.Flush()
+	for line := range bytes.Lines(aligned.Bytes()) {
+		p.text.Write(bytes.TrimRight(line, " \n"))
+		p.text.WriteByte('\n')
+	}
+}

@@ -1,0 +1,161 @@
+package precheck
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/injection"
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/decide"
+)
+
+// checkPods returns how many would be in the mesh.
+func (c *checker) checkPods() (meshPods int) {
+	for _, pod := range c.Pods {
+		if pod.Terminating {
+			continue
+		}
+		plan, err := c.Plan(pod)
+		c.checkMembership(pod, plan)
+		c.checkNodeUsers(pod)
+		if plan.Mode == mesh.None {
+			continue
+		}
+		meshPods++
+		if err != nil {
+			c.blockers.addPod(pod, "annotation", "would not be captured, and would not start again: "+err.Error(),
+				"Correct the value, or shorten the list.")
+			continue
+		}
+		for _, warning := range plan.Warnings {
+			c.differences.addPod(pod, "annotation", "would get a Warning event: "+warning, "Correct or remove the value.")
+		}
+		c.checkSandbox(pod)
+		c.checkInterfaces(pod)
+		if plan.Mode == mesh.Sidecar {
+			c.checkSidecar(pod, plan)
+		}
+	}
+	return meshPods
+}
+
+// checkMembership compares our plan with what Istio's agent has written on the pod.
+func (c *checker) checkMembership(pod *cluster.Pod, plan mesh.Plan) {
+	mark := pod.Annotations[annotation.Redirection]
+	mode := strings.TrimSpace(pod.Annotations[annotation.InterceptionMode])
+	switch {
+	case plan.Mode != mesh.Ambient && mark == "enabled":
+		c.blockers.addPod(pod, "membership", "is in the ambient mesh now, and would leave it: "+plan.Reason+".",
+			"Label the pod or its namespace istio.io/dataplane-mode=ambient, or correct the agent's settings.")
+	case plan.Mode == mesh.Ambient && mark != "" && mark != "enabled" && mark != "pending":
+		c.blockers.addPod(pod, "membership",
+			fmt.Sprintf("has %s=%.60q, and would be captured all the same.", annotation.Redirection, mark),
+			"To keep it out, label it istio.io/dataplane-mode=none.")
+	case plan.Mode == mesh.Ambient && mark != "enabled" && pod.Running():
+		c.differences.addPod(pod, "membership", "is selected for the ambient mesh, but Istio has not enrolled it. "+
+			"It would be captured at once, which may reset its open connections.",
+			"To keep it out, label it istio.io/dataplane-mode=none.")
+	case plan.Mode == mesh.None && injection.Done(&pod.Pod) && mode == "NONE":
+		c.differences.addPod(pod, "interception-mode",
+			"has the interception mode NONE, which Istio's plugin refuses. It would start with no rules.", nothingToDo)
+	}
+}
+
+// checkNodeUsers names a pod on the host's network that the node's probe rule would not cover.
+func (c *checker) checkNodeUsers(pod *cluster.Pod) {
+	set := c.Install.Settings
+	var users []string
+	for _, uid := range pod.NodeUsers {
+		if uid != 0 && !slices.Contains(set.ProbeUIDs, uid) {
+			users = append(users, fmt.Sprint("uid ", uid))
+		}
+	}
+	if pod.UnnamedNodeUser {
+		users = append(users, "its image's user")
+	}
+	if set.Mesh.Ambient && len(users) > 0 && !pod.Finished() {
+		c.differences.addPod(pod, "host-network", "runs on the host's network as "+strings.Join(users, " and ")+
+			". Its connections to ambient pods on its own node would go through ztunnel, where policy applies.",
+			"If it calls such pods, allow that in their policies, or add its uid to HOST_PROBE_UIDS.")
+	}
+}
+
+func (c *checker) checkSandbox(pod *cluster.Pod) {
+	if decide.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
+		c.differences.addPod(pod, "sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
+			", whose own network stack neither agent's rules reach. Ours would report it as not captured.",
+			"Use another runtime class, or take the pod out of the mesh.")
+	}
+	if pod.NetAdmin {
+		c.differences.addPod(pod, "own-rules", "may write NAT rules of its own. Any that stand ahead of Istio's now "+
+			"keep their place, on iptables. In a new sandbox on nftables ours come first, and its RETURN exempts nothing.",
+			"If it exempts traffic that way, use the exclusion annotations instead, or set global.nativeNftables=false.")
+	}
+}
+
+func (c *checker) checkInterfaces(pod *cluster.Pod) {
+	keys := []string{annotation.ExcludeInterfaces, annotation.VirtualInterfaces, annotation.KubevirtInterfaces}
+	for _, key := range keys {
+		if strings.ContainsAny(pod.Annotations[key], "+*") {
+			c.differences.addPod(pod, "interface-wildcard", "has a wildcard in "+key+". It would match each interface "+
+				"with that prefix, on every back end.", "Check that it matches no more than you mean.")
+		}
+	}
+}
+
+var portLists = []string{
+	annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts,
+	annotation.IncludeOutboundPorts, annotation.ExcludeOutboundPorts,
+}
+
+var rangeLists = []string{annotation.IncludeOutboundIPRanges, annotation.ExcludeOutboundIPRanges}
+
+func (c *checker) checkSidecar(pod *cluster.Pod, plan mesh.Plan) {
+	native := c.Install.Settings.Backend.Native
+	dualStack := slices.ContainsFunc(pod.IPs, netip.Addr.Is4) && slices.ContainsFunc(pod.IPs, netip.Addr.Is6)
+	if dualStack && !plan.Capture.Sidecar.DualStack {
+		const problem = "is dual-stack, and its proxy lacks " + annotation.ProxyDualStack + ". "
+		fix := "Turn dual-stack on in Istio's mesh config, and restart the pod."
+		outcome := "Its IPv6 stays uncaptured, now with a Warning event."
+		if plan.Capture.ForSandbox(pod.IPs, nil).ResetsIPv6() {
+			outcome += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
+			fix += " Or exclude those peers' ports or ranges."
+		}
+		if native != nil && *native {
+			c.blockers.addPod(pod, "dual-stack",
+				problem+"Istio captures its IPv6 on nftables, and we would not. "+outcome, fix)
+		} else {
+			c.differences.addPod(pod, "dual-stack", problem+outcome, fix)
+		}
+	}
+	if pod.UserNamespace {
+		const problem = "is a sidecar pod with hostUsers: false, which we can capture only on nftables."
+		if native != nil && !*native {
+			c.blockers.addPod(pod, "host-users", problem+" NATIVE_NFTABLES is false.",
+				"Set global.nativeNftables=true as you switch.")
+		} else {
+			c.differences.addPod(pod, "host-users", problem, "See that the kernels of its nodes have nftables.")
+		}
+	}
+	for _, key := range slices.Concat(portLists, rangeLists) {
+		if istioRefuses(key, pod.Annotations[key]) {
+			c.differences.addPod(pod, "list-syntax", "has a space, an empty item, a port range or a bare address in "+key+
+				". Istio's plugin refuses that, and we would apply it.", "Check that it says what you mean.")
+		}
+	}
+}
+
+// istioRefuses reports whether a list that we accept has a form that Istio's plugin does not.
+func istioRefuses(key, list string) bool {
+	if list == "" || list == "*" {
+		return false
+	}
+	return slices.ContainsFunc(strings.Split(list, ","), func(item string) bool {
+		bareAddress := slices.Contains(rangeLists, key) && !strings.Contains(item, "/")
+		return item == "" || strings.ContainsAny(item, " \t\n-") || bareAddress
+	})
+}

@@ -1,0 +1,111 @@
+// Package precheck says, from the API alone, what would change if our agent took the place of Istio's.
+// docs/migration.md lists the same differences for people.
+package precheck
+
+import (
+	"fmt"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/nodeagent/decide"
+)
+
+// Result is the answer.
+type Result struct {
+	// Ready says that nothing stands against switching.
+	Ready bool `json:"ready"`
+	// Image is the one that the DaemonSet runs now.
+	Image    string `json:"image,omitempty"`
+	MeshPods int    `json:"meshPods"`
+	// Blockers would stop a pod or the agent, or change what is captured.
+	Blockers    []survey.Folded `json:"blockers"`
+	Differences []survey.Folded `json:"differences"`
+	// Command switches the cluster.
+	Command string `json:"command,omitempty"`
+}
+
+// Target is what to switch to.
+type Target struct{ Image, Chart string }
+
+type checker struct {
+	*cluster.Snapshot
+	blockers, differences findings
+}
+
+type findings []survey.Finding
+
+func (f *findings) add(check, problem, fix string) {
+	*f = append(*f, survey.Finding{Finding: agentapi.Finding{Check: check, Problem: problem, Fix: fix}})
+}
+
+// addPod records a finding whose problem goes on from the pod's name.
+func (f *findings) addPod(pod *cluster.Pod, check, problem, fix string) {
+	finding := agentapi.Finding{Check: check, Problem: pod.Key() + " " + problem, Fix: fix, Pod: pod.Key()}
+	*f = append(*f, survey.Finding{Finding: finding})
+}
+
+// Run compares the two agents, on a cluster whose API server has this version.
+func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
+	c := checker{Snapshot: snapshot}
+	var result Result
+	c.checkKubernetes(kubernetes)
+	if daemonSet := snapshot.Install.DaemonSet; daemonSet == nil {
+		c.blockers.add("install",
+			fmt.Sprintf("The namespace %s has no DaemonSet %s, so there is nothing to switch from.",
+				snapshot.Install.Namespace, agentapi.DaemonSetName),
+			"Give --istio-namespace, or install afresh as docs/install.md says.")
+	} else {
+		c.checkSettings()
+		result.MeshPods = c.checkPods()
+		result.Image = daemonSet.Container().Image
+		c.checkRepository(result.Image, target.Image)
+		result.Command = command(daemonSet, snapshot.Pods, target)
+	}
+	result.Blockers = survey.Fold(c.blockers)
+	result.Differences = survey.Fold(c.differences)
+	result.Ready = len(result.Blockers) == 0
+	return result
+}
+
+// checkRepository warns that an agent knows a rollback only by a change of the image's repository.
+func (c *checker) checkRepository(current, next string) {
+	if decide.Repository(current) == decide.Repository(next) {
+		c.differences.add("rollback", "Both images are in the repository "+decide.Repository(next)+
+			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
+			"Push the image to a repository that holds no image of Istio's.")
+	}
+}
+
+// command uses the tool that made the DaemonSet, since any other's change would be undone.
+func command(daemonSet *cluster.DaemonSet, pods []*cluster.Pod, target Target) string {
+	// The line is for a shell, and anyone who can edit the DaemonSet can write this annotation.
+	release := daemonSet.Annotations["meta.helm.sh/release-name"]
+	releaseNamespace := daemonSet.Annotations["meta.helm.sh/release-namespace"]
+	isRelease := len(validation.IsDNS1123Subdomain(release))+len(validation.IsDNS1123Label(releaseNamespace)) == 0
+	// The chart itself writes the owner "unknown", whoever renders it.
+	owner := daemonSet.Labels["install.operator.istio.io/owning-resource"]
+	byIstioctl := owner != "" && owner != "unknown" || daemonSet.Labels["operator.istio.io/managed"] != ""
+	sharesRelease := func(pod *cluster.Pod) bool {
+		return pod.Labels["app.kubernetes.io/instance"] == release && pod.Labels["k8s-app"] != agentapi.DaemonSetName
+	}
+	_, byFlux := daemonSet.Labels["helm.toolkit.fluxcd.io/name"]
+	_, byArgo := daemonSet.Annotations["argocd.argoproj.io/tracking-id"]
+	switch {
+	case byFlux || byArgo:
+		return "# In Git, where Flux or Argo CD reads it, set the chart's value cni.image=" + target.Image
+	case isRelease && slices.ContainsFunc(pods, sharesRelease):
+		return "# The release " + release + " has other pods too, which our chart would delete. " +
+			"Keep its chart, and set its CNI subchart's image=" + target.Image
+	case isRelease:
+		return fmt.Sprintf("helm upgrade %s %s -n %s --reset-then-reuse-values --set cni.image=%s",
+			release, target.Chart, releaseNamespace, target.Image)
+	case byIstioctl:
+		return "istioctl install -f YOUR-SETTINGS.yaml --set values.cni.image=" + target.Image
+	}
+	return fmt.Sprintf("kubectl set image -n %s daemonset/%s %s=%s",
+		daemonSet.Namespace, agentapi.DaemonSetName, daemonSet.Container().Name, target.Image)
+}

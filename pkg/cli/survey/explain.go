@@ -1,0 +1,68 @@
+package survey
+
+import (
+	"errors"
+	"fmt"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/mesh"
+)
+
+// Explained is what is known of one pod.
+type Explained struct {
+	Pod agentapi.Explanation
+	// Node is nil unless the pod's agent said how its node is.
+	Node *agentapi.NodeStatus
+}
+
+// Explain returns the agent's word on a pod. Without one it returns the plan that the API gives, with
+// a state which says that nobody has seen that plan in force.
+func Explain(snapshot *cluster.Snapshot, pod *cluster.Pod, answer Answer) Explained {
+	reported, silence := answer.explanation(pod)
+	if silence == nil {
+		status := Reconcile(snapshot, pod, reported.PodStatus)
+		if status.Mode == reported.Mode {
+			explanation := *reported
+			explanation.PodStatus = status
+			return Explained{explanation, answer.Reply.Node}
+		}
+		return Explained{planned(snapshot, pod, status), answer.Reply.Node}
+	}
+	status := Unlisted(snapshot, pod, silence)
+	switch {
+	case status.Mode == mesh.None && pod.Spec.NodeName != "":
+		status.Caveats = []string{"this is by the API alone, since its node is unknown: " + silence.Error()}
+	case status.Mode != mesh.None && pod.Spec.NodeName == "":
+		status.State, status.Problem = agentapi.Waiting, ""
+		status.Caveats = []string{"this is by the API alone, since the pod has no node yet"}
+	}
+	return Explained{Pod: planned(snapshot, pod, status)}
+}
+
+func (a Answer) explanation(pod *cluster.Pod) (*agentapi.Explanation, error) {
+	reported := a.Reply.Pod
+	switch {
+	case a.Err != nil:
+		return nil, a.Err
+	case reported == nil || reported.State == "":
+		return nil, errNoContent
+	case a.Reply.Node != nil && a.Reply.Node.Name != a.Node:
+		return nil, otherNode(a.Reply.Node.Name)
+	case reported.Namespace != pod.Namespace || reported.Name != pod.Name:
+		return nil, fmt.Errorf("its agent answers for another pod, %.100q", reported.Namespace+"/"+reported.Name)
+	case !pod.Is(reported.UID):
+		return nil, errors.New("its agent answers for another pod of the same name")
+	}
+	return reported, nil
+}
+
+func planned(snapshot *cluster.Snapshot, pod *cluster.Pod, status agentapi.PodStatus) agentapi.Explanation {
+	plan, err := snapshot.Plan(pod)
+	if err != nil && status.Problem == "" {
+		status.Problem = "the pod would not start: " + err.Error()
+	}
+	status.Warnings = plan.Warnings
+	status.Exemptions = plan.Capture.Exemptions(pod.IPs)
+	return agentapi.Explanation{PodStatus: status, Capture: plan.Capture, Addresses: pod.IPs, Annotations: pod.Annotations}
+}

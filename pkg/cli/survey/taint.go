@@ -1,0 +1,78 @@
+package survey
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/cluster"
+	"istio-cni/pkg/settings"
+)
+
+// joinTime is how long a new node may take to pull and start its primary CNI, and then the agent.
+const joinTime = 5 * time.Minute
+
+// guards adds the start-up taint, which is the cluster's, to the guards that a node's agent reports.
+func guards(install *cluster.Install, node *agentapi.NodeStatus) []agentapi.Guard {
+	if !node.Ambient {
+		// A sidecar pod's own validation holds it.
+		return node.Guards
+	}
+	guard := agentapi.Guard{Name: agentapi.GuardTaint, On: install.TaintsNewNodes()}
+	switch {
+	case guard.On:
+	case install.Settings.Untaint == settings.Off:
+		guard.Detail = "it is turned off by untaintNode or UNTAINT_NODE"
+	default:
+		guard.Detail = "it takes our chart, with the image that it installed, on a cluster that serves " +
+			"MutatingAdmissionPolicy (Kubernetes 1.36); the release's notes name any DaemonSet in its way"
+	}
+	return append([]agentapi.Guard{guard}, node.Guards...)
+}
+
+// WithTaints adds a finding for each node that keeps a start-up taint. A node that has only just joined is
+// expected to have the taint and no agent yet, so while it runs no mesh pod, it loses its finding about that.
+func WithTaints(
+	findings []Finding, install *cluster.Install, status Status, nodes []*cluster.Node, now time.Time,
+) []Finding {
+	awaitsAgent := map[string]bool{}
+	for _, node := range status.Nodes {
+		awaitsAgent[node.Name] = node.Health == Unknown && node.MeshPods == 0
+	}
+	joining := map[string]bool{}
+	for _, node := range nodes {
+		name, keys := node.Metadata.Name, startupTaints(install, node)
+		switch {
+		case len(keys) == 0:
+		case install.DaemonSet != nil && now.Sub(node.Metadata.CreationTimestamp) < joinTime:
+			joining[name] = awaitsAgent[name]
+		default:
+			findings = append(findings, Finding{Finding: staysTainted(install, name, keys), Node: name})
+		}
+	}
+	return slices.DeleteFunc(findings, func(f Finding) bool { return f.Check == "agent" && joining[f.Node] })
+}
+
+func startupTaints(install *cluster.Install, node *cluster.Node) (keys []string) {
+	known := settings.StartupTaints(install.Settings.UntaintKey)
+	for _, t := range node.Spec.Taints {
+		if t.Value == settings.TaintValue || slices.Contains(known, t.Key) {
+			keys = append(keys, t.Key)
+		}
+	}
+	return distinct(keys)
+}
+
+func staysTainted(install *cluster.Install, node string, keys []string) agentapi.Finding {
+	fix := "No agent is left to remove it."
+	if install.DaemonSet != nil {
+		fix = "See that the primary CNI and kube-proxy tolerate it, and that the agent is ready there and may patch nodes."
+	}
+	return agentapi.Finding{
+		Check: "taint",
+		Problem: "The node " + node + " still has the start-up taint " + strings.Join(keys, " and ") +
+			", which keeps new pods off it.",
+		Fix: fix + " To free the node now: kubectl taint node " + node + " " + strings.Join(keys, "- ") + "-",
+	}
+}

@@ -1,0 +1,108 @@
+package inspect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"time"
+
+	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/rules"
+)
+
+const probeTimeout = time.Second
+
+// A Trial is one kind of capture, written into a scratch namespace.
+type Trial struct {
+	Purpose, Modules string
+	Err              error
+	capture          rules.Capture
+}
+
+// TryKernel returns the trials that fail.
+func TryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (failed []Trial) {
+	trials := []Trial{{
+		Purpose: "redirect traffic",
+		Modules: "nf_nat, and nft_redir or xt_REDIRECT and xt_owner",
+		capture: rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true}},
+	}, {
+		Purpose: "capture DNS",
+		Modules: "conntrack zones, and nft_ct or xt_CT",
+		capture: rules.Capture{Sidecar: &rules.Sidecar{DNS: true}},
+	}, {
+		Purpose: "capture sidecar pods in TPROXY mode",
+		Modules: "nft_tproxy or xt_TPROXY",
+		capture: rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true, TProxy: true}},
+	}}
+	if node.Ambient {
+		trials = append(trials, Trial{
+			Purpose: "capture ambient pods",
+			Modules: "policy routing, connection marks and, unless AMBIENT_IPV6 is false, IPv6 NAT",
+			capture: rules.Capture{Ambient: &rules.Ambient{IPv6: node.IPv6, Probe: node.Probe}},
+		})
+	}
+	for i, trial := range trials {
+		trial.Err = backend.Try(ctx, trial.capture)
+		if trial.Err == nil {
+			continue
+		}
+		failed = append(failed, trial)
+		if i == 0 {
+			// The others would fail for the same reason.
+			break
+		}
+	}
+	return failed
+}
+
+// A Probe is a health probe to one address of an enrolled pod.
+type Probe struct {
+	Pod                 string
+	NS                  *netns.NS
+	Addr                netip.Addr
+	StrictSecurityGroup bool
+	Err                 error
+}
+
+// Try connects from the node, as the kubelet does, to a listener of our own in the pod, and sets Err.
+func (p *Probe) Try(ctx context.Context, host *netns.NS, source rules.ProbeSource) {
+	var listener *net.TCPListener
+	err := p.NS.Do(func() (err error) {
+		listener, err = net.ListenTCP("tcp", &net.TCPAddr{IP: p.Addr.AsSlice()})
+		return err
+	})
+	if err == nil {
+		defer func() { _ = listener.Close() }()
+		err = host.Do(func() error { return connect(ctx, listener, source) })
+	}
+	// A closed namespace is that of a pod which has ended meanwhile.
+	if !errors.Is(err, os.ErrClosed) {
+		p.Err = err
+	}
+}
+
+func connect(ctx context.Context, listener *net.TCPListener, source rules.ProbeSource) error {
+	dialer := net.Dialer{Timeout: probeTimeout}
+	conn, err := dialer.DialContext(ctx, "tcp", listener.Addr().String())
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = listener.SetDeadline(time.Now().Add(probeTimeout))
+	accepted, err := listener.AcceptTCP()
+	if err != nil {
+		return errors.New("it was captured")
+	}
+	defer func() { _ = accepted.Close() }()
+
+	// ztunnel would pass on a captured probe from the node's own address.
+	from := accepted.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	if from != source.IPv4 && from != source.IPv6 {
+		return fmt.Errorf("it came from %s, and not from a probe address", from)
+	}
+	return nil
+}

@@ -1,0 +1,360 @@
+package routing
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"istio-cni/pkg/rules"
+)
+
+const socketTimeout = 5 * time.Second
+
+// Dial opens a netlink handle, whose lists are read again if the kernel interrupts them.
+func Dial() (netlinksafe.Handle, error) {
+	handle, err := netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+	if err == nil {
+		err = handle.SetSocketTimeout(socketTimeout)
+	}
+	if err != nil {
+		handle.Close()
+		return netlinksafe.Handle{}, fmt.Errorf("connecting to rtnetlink: %w", err)
+	}
+	return handle, nil
+}
+
+// A Router reads and writes the routing. It opens a socket when it needs one, and must be closed.
+type Router struct {
+	handle netlinksafe.Handle
+	// Writes counts the changes made. Each brings at least one notification.
+	Writes int
+}
+
+func (r *Router) dial() (err error) {
+	if r.handle.Handle == nil {
+		r.handle, err = Dial()
+	}
+	return err
+}
+
+// Close closes the socket.
+func (r *Router) Close() { r.handle.Close() }
+
+func lo() netlink.Link {
+	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loIndex, Name: "lo"}}
+}
+
+// RaiseLoopback sets lo up. It also waits for any change to the links that is under way.
+func (r *Router) RaiseLoopback() error {
+	if err := r.dial(); err != nil {
+		return err
+	}
+	if err := r.handle.LinkSetUp(lo()); err != nil {
+		return fmt.Errorf("setting lo up: %w", err)
+	}
+	return nil
+}
+
+func ruleOf(r netlink.Rule) rule {
+	converted := rule{
+		priority: r.Priority, mark: r.Mark, table: r.Table, skipTo: max(r.Goto, 0), from: r.IifName, invert: r.Invert,
+		narrow: r.Src != nil || r.Dst != nil || r.OifName != "" || r.Tos != 0 || r.IPProto != 0 ||
+			r.Sport != nil || r.Dport != nil || r.UIDRange != nil || r.SuppressPrefixlen >= 0,
+	}
+	if r.Mask != nil {
+		converted.mask = *r.Mask
+	}
+	return converted
+}
+
+func (r rule) netlink(f rules.Family) *netlink.Rule {
+	converted := netlink.NewRule()
+	converted.Family, converted.Priority, converted.Table = int(f), r.priority, r.table
+	converted.Mark, converted.Mask, converted.IifName = r.mark, &r.mask, r.from
+	switch {
+	case r.skipTo != 0:
+		converted.Goto = r.skipTo
+	case r.table == 0:
+		converted.Type = unix.FR_ACT_NOP
+	}
+	return converted
+}
+
+func localRoute(f rules.Family, id int) *netlink.Route {
+	return &netlink.Route{
+		Table: id, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST, LinkIndex: loIndex, Dst: IPNet(f.Everything()),
+	}
+}
+
+func isLocalRoute(route netlink.Route) bool {
+	if route.Type != unix.RTN_LOCAL || route.LinkIndex != loIndex || route.Dst == nil {
+		return false
+	}
+	bits, _ := route.Dst.Mask.Size()
+	return bits == 0
+}
+
+// eachRoute streams the routes of all tables, of which a pod can have any number. A change that
+// interrupts the list brings a notification, which has it read again.
+func (r *Router) eachRoute(visit func(netlink.Route) bool) error {
+	err := r.handle.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE, visit)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return fmt.Errorf("listing routes: %w", err)
+	}
+	return nil
+}
+
+func (r *Router) readRules() (map[rules.Family]*state, error) {
+	if err := r.dial(); err != nil {
+		return nil, err
+	}
+	listed, err := r.handle.RuleList(netlink.FAMILY_ALL)
+	if err != nil {
+		return nil, fmt.Errorf("listing routing rules: %w", err)
+	}
+	states := map[rules.Family]*state{rules.IPv4: {tables: map[int]table{}}, rules.IPv6: {tables: map[int]table{}}}
+	for _, one := range listed {
+		if s := states[rules.Family(one.Family)]; s != nil {
+			s.rules = append(s.rules, ruleOf(one))
+		}
+	}
+	return states, nil
+}
+
+func (r *Router) read() (map[rules.Family]*state, error) {
+	states, err := r.readRules()
+	if err != nil {
+		return nil, err
+	}
+	return states, r.eachRoute(func(route netlink.Route) bool {
+		s := states[rules.Family(route.Family)]
+		if s != nil && mayUse(route.Table) {
+			t, isOurs := s.tables[route.Table], isLocalRoute(route)
+			s.tables[route.Table] = table{t.deliversLocally || isOurs, t.hasOthers || !isOurs}
+		}
+		return true
+	})
+}
+
+// Want is the routing that a pod's rules need.
+type Want struct {
+	Policy rules.Policy
+	Alias  bool
+	Stack  rules.Stack
+	Layout Layout
+	// LoWasDown says that lo has been down since the routing was last right. The kernel then drops the
+	// IPv6 route and the alias by itself, so their absence is Outdated and no fault.
+	LoWasDown bool
+}
+
+// A Plan is the way to the wanted routing. Add goes before the packet rules are written, and Remove after.
+type Plan struct {
+	// Drift is InPlace, Outdated or Routes.
+	Drift rules.Drift
+
+	families              map[rules.Family]changes
+	addAlias, removeAlias bool
+}
+
+// Scrutiny says whether to look for routing that is not wanted, when none is.
+type Scrutiny uint8
+
+// The degrees of scrutiny.
+const (
+	OnlyWanted Scrutiny = iota
+	Leftovers
+)
+
+// Plan compares the routing with what is wanted.
+func (r *Router) Plan(want Want, n Network, scrutiny Scrutiny) (p Plan, err error) {
+	p.addAlias = want.Alias && n.LoIPv6 && !n.Alias
+	p.removeAlias = !want.Alias && n.Alias
+	if p.addAlias {
+		p.Drift = rules.Routes
+		if want.LoWasDown {
+			p.Drift = rules.Outdated
+		}
+	}
+	if want.Policy == (rules.Policy{}) && scrutiny == OnlyWanted {
+		return p, nil
+	}
+	states, err := r.read()
+	if err != nil {
+		return p, err
+	}
+	p.families = map[rules.Family]changes{}
+	for f, s := range states {
+		policy := want.Policy
+		if f == rules.IPv6 {
+			if !n.LoIPv6 && policy != (rules.Policy{}) {
+				// IPv6 is off. A rule that is there stays, for when it comes back.
+				continue
+			}
+			// src_valid_mark is for IPv4 alone.
+			policy.ArrivalMark = 0
+			if want.Stack == rules.IPv4Only {
+				policy = rules.Policy{}
+			}
+		}
+		c, err := s.plan(policy, want.Layout)
+		if err != nil {
+			return p, err
+		}
+		if f == rules.IPv6 && want.LoWasDown && c.drift == rules.Routes && s.hasRuleFor(policy.Mark) {
+			c.drift = rules.Outdated
+		}
+		p.families[f] = c
+		if p.Drift != rules.Routes && c.drift != rules.InPlace {
+			p.Drift = c.drift
+		}
+	}
+	return p, nil
+}
+
+// Tidy reports whether the plan has nothing to do.
+func (p Plan) Tidy() bool {
+	for _, c := range p.families {
+		if len(c.addRoutes)+len(c.addRules)+len(c.removeRules)+len(c.removeRoutes) > 0 {
+			return false
+		}
+	}
+	return !p.addAlias && !p.removeAlias
+}
+
+// ChangesAddresses reports whether the plan makes the Network that it was made for out of date.
+func (p Plan) ChangesAddresses() bool { return p.addAlias || p.removeAlias }
+
+func aliasAddr() *netlink.Addr {
+	return &netlink.Addr{IPNet: IPNet(netip.PrefixFrom(rules.AliasIPv6, 128)), Flags: unix.IFA_F_NODAD}
+}
+
+// count takes the result of a write. Somebody else may have done the same already.
+func (r *Router) count(err error) error {
+	r.Writes++
+	for _, harmless := range []error{unix.EEXIST, unix.ENOENT, unix.ESRCH, unix.EADDRNOTAVAIL} {
+		if errors.Is(err, harmless) {
+			r.Writes += missedWrite
+			return nil
+		}
+	}
+	return err
+}
+
+// missedWrite puts the count beyond that of any notifications, so that the routing is read again.
+const missedWrite = 1 << 10
+
+// Add adds what is missing.
+func (r *Router) Add(p Plan) (err error) {
+	if p.Tidy() {
+		return nil
+	}
+	if err := r.dial(); err != nil {
+		return err
+	}
+	if p.addAlias {
+		err = r.count(r.handle.AddrAdd(lo(), aliasAddr()))
+	}
+	for f, c := range p.families {
+		for _, id := range c.addRoutes {
+			err = errors.Join(err, r.count(r.handle.RouteAdd(localRoute(f, id))))
+		}
+		for _, one := range c.addRules {
+			err = errors.Join(err, r.count(r.handle.RuleAdd(one.netlink(f))))
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("adding policy routes: %w", err)
+	}
+	return nil
+}
+
+// Remove removes what is not wanted.
+func (r *Router) Remove(p Plan) (err error) {
+	if p.Tidy() {
+		return nil
+	}
+	if err := r.dial(); err != nil {
+		return err
+	}
+	for f, c := range p.families {
+		// The route goes first, since only its rule shows that it is ours.
+		for _, id := range c.removeRoutes {
+			err = errors.Join(err, r.count(r.handle.RouteDel(localRoute(f, id))))
+		}
+		for _, one := range c.removeRules {
+			err = errors.Join(err, r.count(r.handle.RuleDel(one.netlink(f))))
+		}
+	}
+	if p.removeAlias {
+		err = errors.Join(err, r.count(r.handle.AddrDel(lo(), aliasAddr())))
+	}
+	if err != nil {
+		return fmt.Errorf("removing policy routes: %w", err)
+	}
+	return nil
+}
+
+// HasRuleFor reports whether we or Istio have added an IPv4 routing rule for a mark.
+func (r *Router) HasRuleFor(mark uint32) (bool, error) {
+	states, err := r.readRules()
+	if err != nil {
+		return false, err
+	}
+	return states[rules.IPv4].hasRuleFor(mark), nil
+}
+
+// Delivers reports whether packets with a mark are delivered locally in each family, in any layout.
+func (r *Router) Delivers(mark uint32, families []rules.Family) (bool, error) {
+	states, err := r.read()
+	if err != nil {
+		return false, err
+	}
+	return !slices.ContainsFunc(families, func(f rules.Family) bool { return !states[f].works(mark) }), nil
+}
+
+// InterfaceTo names the interface that leads to an address, or returns "". The source may be the zero value.
+func (r *Router) InterfaceTo(to, source netip.Addr) string {
+	if r.dial() != nil {
+		return ""
+	}
+	routes, err := r.handle.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: source.AsSlice()})
+	if err != nil || len(routes) == 0 {
+		return ""
+	}
+	link, err := r.handle.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
+}
+
+// Dump prints the routing rules and the routes, but for those of the local table, until w fails.
+func (r *Router) Dump(w io.Writer) error {
+	states, err := r.readRules()
+	if err != nil {
+		return err
+	}
+	for _, f := range rules.DualStack.Families() {
+		for _, one := range states[f].rules {
+			if _, err := fmt.Fprintf(w, "%s rule %d: mark %#x/%#x iif %q not %t other tests %t, table %d goto %d\n",
+				f, one.priority, one.mark, one.mask, one.from, one.invert, one.narrow, one.table, one.skipTo); err != nil {
+				return err
+			}
+		}
+	}
+	var writeErr error
+	err = r.eachRoute(func(route netlink.Route) bool {
+		if route.Table != unix.RT_TABLE_LOCAL {
+			_, writeErr = fmt.Fprintf(w, "route of type %d: %s\n", route.Type, route)
+		}
+		return writeErr == nil
+	})
+	return errors.Join(err, writeErr)
+}

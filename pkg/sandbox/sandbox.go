@@ -1,0 +1,92 @@
+// Package sandbox knows which network namespace is each pod's, and on whose word.
+//
+// The best word is the runtime's, which a record keeps for the next agent. Without it, a search takes
+// the namespace that has both the pod's address and a process of the pod. A namespace has one owner.
+package sandbox
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"istio-cni/pkg/netns"
+	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
+	"istio-cni/pkg/sandbox/record"
+)
+
+// Kernel is one namespace's rules, routes and addresses. redirect.Pod describes each method.
+type Kernel interface {
+	Apply(context.Context, rules.Capture) (rules.Drift, error)
+	Check(context.Context, rules.Capture) (rules.Drift, error)
+	Captures(context.Context, rules.Capture) (bool, error)
+	HandBackTo(context.Context, rules.Backend, rules.Capture) error
+	Remove(context.Context) error
+	Addresses() ([]netip.Addr, error)
+	HasAmbientRouting() (bool, error)
+	Dump(context.Context) (string, error)
+	Facts() redirect.Facts
+	Close()
+}
+
+// Linux is the real Kernel.
+type Linux struct{ *redirect.Pod }
+
+// HandBackTo moves the rules to that flavour of iptables, in the form that Istio knows.
+func (l Linux) HandBackTo(ctx context.Context, flavour rules.Backend, c rules.Capture) error {
+	l.Backend = flavour
+	return l.HandBack(ctx, c)
+}
+
+// A Sandbox is a pod's network namespace, held open.
+type Sandbox struct {
+	record.Record
+	Handle *netns.NS
+	Kernel Kernel
+	// RuntimeID is the runtime's id of it, which for a sandbox that was found may be learnt later.
+	RuntimeID string
+	// Addrs are the namespace's addresses at the last look.
+	Addrs []netip.Addr
+	// HasRules says that it may hold capture rules, which must go if the pod is outside the mesh.
+	HasRules bool
+
+	// anchor is a path of ours that leads to the namespace for as long as the pod uses it: the
+	// runtime's mount, or a process of the pod. It is empty if we can see neither.
+	anchor string
+}
+
+// FromRuntime tells a sandbox that the runtime announced from one that was found running.
+func (s *Sandbox) FromRuntime() bool { return s.ContainerID != "" }
+
+// Adrift reports that the mount or the process by which we knew the sandbox has gone. It costs one stat.
+func (s *Sandbox) Adrift() bool { return s.anchor != "" && !leadsTo(s.anchor, s.NS) }
+
+// VouchedFor returns the addresses that the kubelet or the runtime gave the pod. A pod can give
+// itself any other, and in the probe rule would then take over the node's connections to it.
+func (s *Sandbox) VouchedFor(reported []netip.Addr) []netip.Addr {
+	if present := common(reported, s.Addrs); len(present) > 0 {
+		return present
+	}
+	return s.IPs
+}
+
+// lostAddresses is what the primary plugin's DEL leaves, and also a pod that is renewing its lease.
+func (s *Sandbox) lostAddresses() bool { return len(s.Addrs) == 0 && len(s.IPs) > 0 }
+
+func (s *Sandbox) close() {
+	s.Kernel.Close()
+	s.Handle.Close()
+}
+
+func leadsTo(path string, want netns.ID) bool {
+	id, err := netns.IDOf(path)
+	return err == nil && id == want
+}
+
+func common(a, b []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(a), func(addr netip.Addr) bool { return !slices.Contains(b, addr) })
+}
+
+func overlap(a, b []netip.Addr) bool {
+	return slices.ContainsFunc(a, func(addr netip.Addr) bool { return slices.Contains(b, addr) })
+}
