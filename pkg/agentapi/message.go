@@ -4,6 +4,7 @@ package agentapi
 
 import (
 	"net/netip"
+	"strings"
 
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
@@ -180,4 +181,15 @@ type Finding struct {
 	Fix     string `json:"fix"`
 	// Pod is the NAMESPACE/NAME that Problem and Fix speak of, if any.
 	Pod string `json:"pod,omitempty"`
+}
+
+// Findings collects the findings of a set of checks.
+type Findings []Finding
+
+// Add adds a finding about the node or the cluster.
+func (f *Findings) Add(check, problem, fix string) { f.AddFor("", check, problem, fix) }
+
+// AddFor adds a finding about one pod, which is named as NAMESPACE/NAME.
+func (f *Findings) AddFor(pod, check, problem, fix string) {
+	*f = append(*f, Finding{Check: check, Problem: strings.ReplaceAll(problem, "\n", "; "), Fix: fix, Pod: pod})
 }

@@ -1,6 +1,9 @@
 package agentapi
 
-import "runtime/debug"
+import (
+	"runtime/debug"
+	"strings"
+)
 
 const (
 	unknown      = "dev"
@@ -33,4 +36,13 @@ func fromBuild(settings []debug.BuildSetting) string {
 		}
 	}
 	return commit + suffix
+}
+
+// ImageRepository returns an image's name without its tag and digest. A registry's port is no tag.
+func ImageRepository(image string) string {
+	image, _, _ = strings.Cut(image, "@")
+	if colon := strings.LastIndex(image, ":"); colon > strings.LastIndex(image, "/") {
+		return image[:colon]
+	}
+	return image
 }

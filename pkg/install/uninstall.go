@@ -76,7 +76,7 @@ func cleanKernel(ctx context.Context, set *settings.Settings, log *slog.Logger) 
 	}
 	defer own.Close()
 
-	backend, _ := set.Backend.Choose(ctx, host)
+	backend, _ := redirect.Choose(ctx, set.Backend, host)
 	pods := survey{backend: backend, release: set.ReleaseOnUninstall}
 	sandbox.NewFinder(own, host).Each(func(ns *netns.NS) { pods.visit(ctx, ns) })
 	if pods.err != nil {

@@ -103,3 +103,17 @@ func selected(selectors []Selector, pod, namespace map[string]string) (bool, str
 	}
 	return false, why
 }
+
+// NamespaceLabelKeys returns the only labels of a namespace that a plan can depend on.
+func (s Settings) NamespaceLabelKeys() []string {
+	keys := []string{dataplaneMode}
+	for _, selector := range s.Selectors {
+		for key := range selector.Namespace.MatchLabels {
+			keys = append(keys, key)
+		}
+		for _, requirement := range selector.Namespace.MatchExpressions {
+			keys = append(keys, requirement.Key)
+		}
+	}
+	return keys
+}

@@ -105,7 +105,7 @@ func newAgent(log *slog.Logger, node *node, api *kube.Client) *agent {
 func (a *agent) wirePods() {
 	set, d := a.node.set, a.dispatcher
 	planner := planner{set.Mesh}
-	cache := a.api.NewCache(a.log, planner.namespaceLabelKeys(), func(uid string, change kube.Change) {
+	cache := a.api.NewCache(a.log, set.Mesh.NamespaceLabelKeys(), func(uid string, change kube.Change) {
 		a.metrics.reconciles.WithLabelValues(string(change)).Inc()
 		d.routine.wake(uid)
 	})

@@ -11,6 +11,7 @@ import (
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/rules"
 )
 
@@ -108,7 +109,7 @@ func (a *agent) handBack(ctx context.Context) error {
 	// An ADD from now on would be written in our own form.
 	a.plugin.stop()
 	iptables := rules.Preference{Native: new(false), Flavour: a.node.set.Backend.Flavour}
-	flavour, _ := iptables.Choose(ctx, a.node.hostOrOwn())
+	flavour, _ := redirect.Choose(ctx, iptables, a.node.hostOrOwn())
 
 	err := a.installer.HandBack()
 	var hostErr error
@@ -121,7 +122,7 @@ func (a *agent) handBack(ctx context.Context) error {
 			// Istio may release the pod, and the record would then mislead an agent of ours that came back.
 			a.dispatcher.sandboxes.Records.Remove(p.uid)
 		}
-		return p.slot.Current.Kernel.HandBackTo(ctx, flavour, plan.Capture)
+		return p.slot.Current.Kernel.HandBack(ctx, flavour, plan.Capture)
 	}
 	// These were leaving the mesh as the signal came.
 	free := func(p *pod, _ plan) error { return a.reconciler.remove(ctx, p) }

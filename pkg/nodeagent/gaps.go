@@ -50,7 +50,7 @@ func (r *reporter) wrote(p *pod, plan plan, repair decide.Repair, drift rules.Dr
 
 	switch repair {
 	case decide.Takeover:
-		r.log.Info("took over the pod's rules", "pod", p.name(), "backend", p.slot.Current.Kernel.Facts().Backend)
+		r.log.Info("took over the pod's rules", "pod", p.name(), "backend", p.slot.Current.Kernel.State().Backend)
 		r.metrics.countCause(causeTakeover)
 	case decide.Missed:
 		r.log.Warn("pod repaired", "pod", p.name(), "cause", why)
@@ -74,7 +74,7 @@ func (r *reporter) gap(p *pod, why cause) agentapi.Gap {
 		goodAt = append(goodAt, r.history.Predecessor().Add(-sweepInterval))
 	case p.look.alarm != nil:
 		gap.Noticed = p.look.alarm.rang
-		if p.slot.Current.Kernel.Facts().Watched {
+		if p.slot.Current.Kernel.State().Watched {
 			goodAt = append(goodAt, p.look.alarm.quietUntil)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 
 	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/redirect/netfilter"
 	"istio-cni/pkg/rules"
 	"istio-cni/pkg/sandbox"
 	"istio-cni/pkg/settings"
@@ -24,7 +25,7 @@ type node struct {
 	canEnter bool
 	// unprotectable is why rules cannot be protected here. It is nil with PROTECT_RULES=false.
 	unprotectable error
-	watcher       *redirect.Watcher
+	watcher       *netfilter.Watcher
 }
 
 func openNode(ctx context.Context, set *settings.Settings) (n *node, err error) {
@@ -37,12 +38,12 @@ func openNode(ctx context.Context, set *settings.Settings) (n *node, err error) 
 		n.close()
 		return nil, fmt.Errorf("ambient mode needs the node's /proc mounted at %s: %w", settings.HostProc, err)
 	}
-	if n.watcher, err = redirect.NewWatcher(); err != nil {
+	if n.watcher, err = netfilter.NewWatcher(); err != nil {
 		n.close()
 		return nil, err
 	}
 	n.canEnter = n.own.Do(func() error { return nil }) == nil
-	n.backend, n.backendWhy = set.Backend.Choose(ctx, n.hostOrOwn())
+	n.backend, n.backendWhy = redirect.Choose(ctx, set.Backend, n.hostOrOwn())
 	if set.ProtectRules != settings.Off {
 		n.unprotectable = redirect.TryProtection(ctx, n.backend)
 	}
@@ -71,13 +72,13 @@ func (n *node) pluginPreference() rules.Preference {
 }
 
 func (n *node) podKernel(ns *netns.NS, onChange func()) sandbox.Kernel {
-	return sandbox.Linux{Pod: &redirect.Pod{
+	return &redirect.Pod{
 		NS:       ns,
 		Backend:  n.backend,
 		Protect:  n.set.ProtectRules != settings.Off && n.unprotectable == nil,
 		Watcher:  n.watcher,
 		OnChange: onChange,
-	}}
+	}
 }
 
 // protectionFault is why rules are not protected although the operator insists on it.
@@ -117,7 +118,7 @@ func (n *node) tryBackend(ctx context.Context) error {
 	if mesh := n.set.Mesh; mesh.Ambient {
 		capture = rules.Capture{Ambient: &rules.Ambient{DNS: mesh.DNSCapture, IPv6: mesh.IPv6, Probe: mesh.Probe}}
 	}
-	err := n.backend.Try(ctx, capture)
+	err := redirect.Try(ctx, n.backend, capture)
 	// An agent that may not make a namespace has learnt nothing of the kernel.
 	if err == nil || !n.canEnter || errors.Is(err, os.ErrPermission) {
 		return nil

@@ -15,7 +15,7 @@ import (
 	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/nodeagent/zds"
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 )
 
 const (
@@ -178,7 +178,7 @@ func (op *operator) inspect(ctx context.Context, p *pod) inspection {
 // caveats names what is known to weaken the capture of a pod that has a sandbox.
 func (op *operator) caveats(p *pod) (caveats []string) {
 	box := p.slot.Current
-	kernel := box.Kernel.Facts()
+	kernel := box.Kernel.State()
 	const ownFirst = "rules of its own come first and can exempt traffic"
 	switch {
 	case kernel.Backend != "" && kernel.Backend != op.node.backend:
@@ -187,7 +187,7 @@ func (op *operator) caveats(p *pod) (caveats []string) {
 		caveats = append(caveats, ownFirst)
 	}
 	switch {
-	case kernel.OwnNAT && kernel.Backend == redirect.Nftables:
+	case kernel.OwnNAT && kernel.Backend == rules.Nftables:
 		caveats = append(caveats, "it has NAT rules of its own; capture comes first, and their RETURN exempts nothing")
 	case kernel.OwnNAT:
 		caveats = append(caveats, "it has NAT rules of its own, which can exempt traffic if they come first")

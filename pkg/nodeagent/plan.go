@@ -131,17 +131,3 @@ func (pl planner) fromRecord(p *pod) plan {
 	}
 	return plan{Plan: mesh.Plan{Mode: mesh.Ambient, Reason: reason, Capture: rules.Capture{Ambient: ambient}}}
 }
-
-// namespaceLabelKeys returns the only labels of a namespace that a plan can depend on.
-func (pl planner) namespaceLabelKeys() []string {
-	keys := []string{"istio.io/dataplane-mode"}
-	for _, selector := range pl.settings.Selectors {
-		for key := range selector.Namespace.MatchLabels {
-			keys = append(keys, key)
-		}
-		for _, requirement := range selector.Namespace.MatchExpressions {
-			keys = append(keys, requirement.Key)
-		}
-	}
-	return keys
-}

@@ -201,7 +201,7 @@ func (r *reconciler) updateFacts(p *pod, facts *decide.Facts) {
 		return
 	}
 	facts.Sandbox.HasRules = p.slot.Current.HasRules
-	facts.Sandbox.Unwatched = !p.slot.Current.Kernel.Facts().Watched
+	facts.Sandbox.Unwatched = !p.slot.Current.Kernel.State().Watched
 	if facts.Mode != mesh.Ambient {
 		return
 	}

@@ -199,7 +199,7 @@ func (k *fakeKernel) Captures(context.Context, rules.Capture) (bool, error) {
 
 func (k *fakeKernel) Addresses() ([]netip.Addr, error) { return []netip.Addr{podAddr}, nil }
 func (k *fakeKernel) HasAmbientRouting() (bool, error) { return k.holds.Ambient != nil, nil }
-func (k *fakeKernel) Facts() redirect.Facts            { return redirect.Facts{OwnNAT: k.ownNAT, Watched: true} }
+func (k *fakeKernel) State() redirect.State            { return redirect.State{OwnNAT: k.ownNAT, Watched: true} }
 func (k *fakeKernel) Close()                           {}
 
 // fakePeers are a ztunnel that gives one answer to everything, and the probe rule's addresses.

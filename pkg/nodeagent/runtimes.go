@@ -7,7 +7,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/kube"
 )
 
@@ -43,7 +43,7 @@ func newRuntimeClasses(api *kube.Client, learnt func()) *runtimeClasses {
 
 // isSandboxed never waits.
 func (c *runtimeClasses) isSandboxed(class string) bool {
-	if class == "" || decide.IsSandboxedRuntime(class) {
+	if class == "" || mesh.IsSandboxedRuntime(class) {
 		return class != ""
 	}
 	c.mu.Lock()
@@ -56,7 +56,7 @@ func (c *runtimeClasses) isSandboxed(class string) bool {
 		default:
 		}
 	}
-	return decide.IsSandboxedRuntime(handler)
+	return mesh.IsSandboxedRuntime(handler)
 }
 
 // isUnread reports that only the class's name speaks for it.
@@ -64,7 +64,7 @@ func (c *runtimeClasses) isUnread(class string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	_, known := c.handlers[class]
-	return class != "" && !known && !decide.IsSandboxedRuntime(class)
+	return class != "" && !known && !mesh.IsSandboxedRuntime(class)
 }
 
 func (c *runtimeClasses) run(ctx context.Context) {
@@ -89,7 +89,7 @@ func (c *runtimeClasses) read(ctx context.Context, class string) {
 	c.mu.Lock()
 	c.handlers[class] = handler
 	c.mu.Unlock()
-	if decide.IsSandboxedRuntime(handler) {
+	if mesh.IsSandboxedRuntime(handler) {
 		c.learnt()
 	}
 }

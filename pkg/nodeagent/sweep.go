@@ -135,7 +135,7 @@ func (d *dispatcher) isSettled(uid string) bool {
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.
 		return last.status.Mode == mesh.None || len(p.obj.IPs()) == 0 || p.obj.Finished()
-	case last.status.State == agentapi.Captured && !box.Kernel.Facts().Watched:
+	case last.status.State == agentapi.Captured && !box.Kernel.State().Watched:
 		return false
 	}
 	return p.slot.Settled()

@@ -13,6 +13,7 @@ import (
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	"istio-cni/pkg/sandbox"
 	"istio-cni/pkg/sandbox/record"
 )
@@ -93,7 +94,7 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 }
 
 // fixedSidecar returns the sidecar capture that the call's sandbox keeps for life, or nil.
-func fixedSidecar(ctx context.Context, c *call, planned redirect.Capture, trigger decide.Trigger) *redirect.Sidecar {
+func fixedSidecar(ctx context.Context, c *call, planned rules.Capture, trigger decide.Trigger) *rules.Sidecar {
 	fixed := redirect.ForNewSandbox(c.ns, planned, c.Sandbox.IPs)
 	if fixed.ResetsIPv6() && trigger == decide.Gate {
 		// The gate also sees a container restart in a running pod, which keeps the rules that it has.

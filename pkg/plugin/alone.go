@@ -89,7 +89,7 @@ func (c *call) program(ns *netns.NS, capture rules.Capture) error {
 	defer host.Close()
 	// Each step in the kernel has a deadline of its own.
 	ctx := context.Background()
-	backend, _ := c.Choose(ctx, host)
+	backend, _ := redirect.Choose(ctx, c.Preference, host)
 	if backend != rules.Nftables {
 		hideNameServices()
 	}

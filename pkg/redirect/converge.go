@@ -14,7 +14,7 @@ import (
 )
 
 type request struct {
-	capture Capture
+	capture rules.Capture
 	mode    netfilter.Mode
 	layout  routing.Layout
 }
@@ -27,7 +27,7 @@ type pass struct {
 }
 
 // run goes round again if somebody else may have changed the routing while we did.
-func (p *pass) run(ctx context.Context) (first Drift, err error) {
+func (p *pass) run(ctx context.Context) (first rules.Drift, err error) {
 	for round := range netfilter.MaxWrites + 1 {
 		p.router.Writes = 0
 		drift, err := p.round(ctx)
@@ -47,7 +47,7 @@ func (p *pass) run(ctx context.Context) (first Drift, err error) {
 }
 
 // round puts the routing in before the rules that need it, and takes it out after them.
-func (p *pass) round(ctx context.Context) (Drift, error) {
+func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 	plan, err := p.planRouting()
 	if err != nil {
 		return "", err
@@ -70,7 +70,7 @@ func (p *pass) round(ctx context.Context) (Drift, error) {
 
 	p.applied = p.target
 	isFresh := outcome.Pristine && outcome.Wrote
-	movedOnly := p.layout == routing.Istios || outcome.Drift == InPlace || outcome.Drift == Outdated
+	movedOnly := p.layout == routing.Istios || outcome.Drift == rules.InPlace || outcome.Drift == rules.Outdated
 	p.staleQueries = p.staleQueries || outcome.Wrote && !isFresh && !movedOnly
 	want := p.target.routing(p.layout)
 	if !p.pruned && !isFresh && want.Policy == (rules.Policy{}) {
@@ -87,8 +87,8 @@ func (p *pass) round(ctx context.Context) (Drift, error) {
 	return drift, err
 }
 
-func combine(ofRules, ofRouting Drift) Drift {
-	if ofRules == InPlace || ofRules == Outdated && ofRouting == Routes {
+func combine(ofRules, ofRouting rules.Drift) rules.Drift {
+	if ofRules == rules.InPlace || ofRules == rules.Outdated && ofRouting == rules.Routes {
 		return ofRouting
 	}
 	return ofRules
@@ -98,7 +98,7 @@ func combine(ofRules, ofRouting Drift) Drift {
 func (p *pass) planRouting() (routing.Plan, error) {
 	wasRouted := p.routed
 	plan, err := p.planRoutingNow()
-	if err != nil || !wasRouted || plan.Drift != Routes || p.mode == netfilter.Check {
+	if err != nil || !wasRouted || plan.Drift != rules.Routes || p.mode == netfilter.Check {
 		return plan, err
 	}
 	// Switching IPv6 off takes routes and addresses away one by one. Half-way, that looks like damage.
@@ -137,7 +137,7 @@ func (p *pass) readNetwork() (err error) {
 	if !p.networkKnown {
 		err = p.refreshNetwork()
 	}
-	if err == nil && !p.routed && !p.network.LoIPv6 && p.mode == netfilter.Apply && p.capture != (Capture{}) {
+	if err == nil && !p.routed && !p.network.LoIPv6 && p.mode == netfilter.Apply && p.capture != (rules.Capture{}) {
 		// containerd runs the loopback plugin beside the chain, not before it.
 		err = p.router.RaiseLoopback()
 		if err == nil && p.feed.Drain() > 0 {

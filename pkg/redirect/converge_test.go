@@ -27,7 +27,7 @@ func TestWhichQueriesAreStale(t *testing.T) {
 		"the pod's own NAT's": {netfilter.Connection{From: pod, To: server, Lands: at("127.0.0.11:5353")}, false, false},
 	} {
 		for dns, want := range map[bool]bool{true: c.withDNS, false: c.withoutDNS} {
-			set := rules.Build(Capture{Ambient: &Ambient{DNS: dns}}, rules.IPv4Only, rules.Current)
+			set := rules.Build(rules.Capture{Ambient: &rules.Ambient{DNS: dns}}, rules.IPv4Only, rules.Current)
 			if got := isStale(c.query, set, []netip.Addr{pod.Addr()}); got != want {
 				t.Errorf("%s, with DNS capture %t: stale is %t", name, dns, got)
 			}
@@ -38,9 +38,9 @@ func TestWhichQueriesAreStale(t *testing.T) {
 func TestWhichFamiliesAPodGets(t *testing.T) {
 	ipv4, ipv6 := netip.MustParseAddr("10.2.0.9"), netip.MustParseAddr("fd00::9")
 	with := func(addrs ...netip.Addr) routing.Network { return routing.Network{Addrs: addrs, IPv6: true} }
-	sidecar, ambient := Capture{Sidecar: &Sidecar{}}, Capture{Ambient: &Ambient{IPv6: true}}
+	sidecar, ambient := rules.Capture{Sidecar: &rules.Sidecar{}}, rules.Capture{Ambient: &rules.Ambient{IPv6: true}}
 	for name, c := range map[string]struct {
-		capture  Capture
+		capture  rules.Capture
 		network  routing.Network
 		stack    rules.Stack
 		keepIPv6 bool
@@ -58,9 +58,9 @@ func TestWhichFamiliesAPodGets(t *testing.T) {
 }
 
 func TestLostRoutingOutweighsOldRules(t *testing.T) {
-	for _, c := range [][3]Drift{
-		{InPlace, Outdated, Outdated}, {Outdated, InPlace, Outdated}, {Outdated, Routes, Routes},
-		{Missing, Routes, Missing}, {Changed, Outdated, Changed},
+	for _, c := range [][3]rules.Drift{
+		{rules.InPlace, rules.Outdated, rules.Outdated}, {rules.Outdated, rules.InPlace, rules.Outdated}, {rules.Outdated, rules.Routes, rules.Routes},
+		{rules.Missing, rules.Routes, rules.Missing}, {rules.Changed, rules.Outdated, rules.Changed},
 	} {
 		if got := combine(c[0], c[1]); got != c[2] {
 			t.Errorf("rules %q and routing %q give %q, want %q", c[0], c[1], got, c[2])

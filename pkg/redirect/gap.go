@@ -20,19 +20,19 @@ const maxSockets = 1 << 16
 // captured. A new plan, a new release and a takeover leave none.
 func (p *pass) hadGap(found netfilter.Outcome) bool {
 	switch {
-	case p.capture == (Capture{}):
+	case p.capture == (rules.Capture{}):
 		return false
-	case found.Drift == Missing:
+	case found.Drift == rules.Missing:
 		// This spares a new pod the search.
 		return !found.Pristine || !nlsock.TCPNeverUsed()
-	case found.Drift != Changed:
+	case found.Drift != rules.Changed:
 		return false
 	case p.applied.same(p.target):
 		return true
 	}
 	// The rules are those of another plan, or of an unknown one. They have had a gap if they are not whole.
 	before := p.applied.capture
-	if before == (Capture{}) {
+	if before == (rules.Capture{}) {
 		before = p.capture
 	}
 	return !found.Outbound || !found.Inbound && before.RedirectsInbound()
@@ -69,7 +69,7 @@ type ends struct{ local, peer netip.AddrPort }
 // the proxy, and the sockets say whose the others are.
 type gap struct {
 	set     *rules.Set
-	sidecar *Sidecar
+	sidecar *rules.Sidecar
 	addrs   []netip.Addr
 	// ownFirst says that a rule of the pod's runs before ours, and may exempt any connection.
 	ownFirst bool
@@ -125,7 +125,7 @@ func (g *gap) endTracked(e netfilter.Connection) bool {
 	}
 	// The pod forwards it, for a guest.
 	link := g.router.InterfaceTo(e.From.Addr(), netip.Addr{})
-	return g.decide(Connection{Inbound: true, From: e.From.Addr(), To: e.To, Interface: link}) != rules.Pass
+	return g.decide(rules.Connection{Inbound: true, From: e.From.Addr(), To: e.To, Interface: link}) != rules.Pass
 }
 
 // endUntracked judges the connections that were made while conntrack was off, as it is in a pod with no rules.
@@ -154,8 +154,8 @@ func (g *gap) endSocket(s nlsock.TCPSocket, inbound bool, local, peer netip.Addr
 		return false
 	}
 	link := g.router.InterfaceTo(peer.Addr(), s.Local.Addr())
-	in := g.decide(Connection{Inbound: true, From: peer.Addr(), To: local, Interface: link})
-	out := g.decide(Connection{From: local.Addr(), To: peer, Interface: link, UID: s.UID, GID: g.groupOf(s), Mark: s.Mark})
+	in := g.decide(rules.Connection{Inbound: true, From: peer.Addr(), To: local, Interface: link})
+	out := g.decide(rules.Connection{From: local.Addr(), To: peer, Interface: link, UID: s.UID, GID: g.groupOf(s), Mark: s.Mark})
 	switch {
 	case inbound && (in == rules.Pass || in == rules.TProxy && !s.Opaque), !inbound && out == rules.Pass:
 		return false
@@ -171,7 +171,7 @@ func (g *gap) endSocket(s nlsock.TCPSocket, inbound bool, local, peer netip.Addr
 	return true
 }
 
-func (g *gap) decide(c Connection) rules.Verb {
+func (g *gap) decide(c rules.Connection) rules.Verb {
 	rule, _ := g.set.Decider(g.addrs, rules.Packet{Connection: c})
 	return rule.Action.Verb
 }

@@ -29,7 +29,7 @@ func (p *Pod) HasAmbientRouting() (found bool, err error) {
 }
 
 // ForNewSandbox returns c with what the sandbox's addresses decide, as rules.Capture.ForSandbox says.
-func ForNewSandbox(ns *netns.NS, c Capture, assigned []netip.Addr) Capture {
+func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr) rules.Capture {
 	if c.Sidecar == nil || c.Sidecar.DualStack {
 		return c
 	}
@@ -48,15 +48,15 @@ func ForNewSandbox(ns *netns.NS, c Capture, assigned []netip.Addr) Capture {
 // reader returns a Keeper for looking, which leaves the Pod's own as it is. Any back end can look at all.
 func (p *Pod) reader() *netfilter.Keeper {
 	var k netfilter.Keeper
-	k.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: cmp.Or(p.Backend, IptablesLegacy)})
+	k.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: cmp.Or(p.Backend, rules.IptablesLegacy)})
 	return &k
 }
 
 // Captures reports whether the pod's traffic is captured: by our rules in any back end or release, or
 // by Istio's. It only looks. For an ambient pod, c need not have the node's settings for DNS, IPv6 and
 // probes, which only the agent knows.
-func (p *Pod) Captures(ctx context.Context, c Capture) (captures bool, err error) {
-	if c == (Capture{}) {
+func (p *Pod) Captures(ctx context.Context, c rules.Capture) (captures bool, err error) {
+	if c == (rules.Capture{}) {
 		return false, nil
 	}
 	alike := func(h rules.Holding) bool {

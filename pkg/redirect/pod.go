@@ -22,12 +22,12 @@ import (
 // two sockets, and a third if its rules are protected.
 type Pod struct {
 	NS      *netns.NS
-	Backend Backend
+	Backend rules.Backend
 	// Protect asks for rules that nothing in the pod can change while the Pod is open.
 	Protect bool
 	// Watcher, if set, calls OnChange when somebody else changes the namespace's rules, links, addresses
 	// or routes: once, until the next Apply or Check. OnChange must not block.
-	Watcher  *Watcher
+	Watcher  *netfilter.Watcher
 	OnChange func()
 
 	keeper  netfilter.Keeper
@@ -52,10 +52,10 @@ type Pod struct {
 	escaped bool
 }
 
-// Facts describe a pod's rules.
-type Facts struct {
+// State describes a pod's rules.
+type State struct {
 	// Backend is the one in use. It is iptables if the pod's own rules stood ahead of Istio's there.
-	Backend Backend
+	Backend rules.Backend
 	// OwnNAT says that the pod has NAT rules of its own.
 	OwnNAT bool
 	// OwnFirst says that a rule of the pod's stands ahead of ours, in any table of iptables.
@@ -67,10 +67,10 @@ type Facts struct {
 	Watched bool
 }
 
-// Facts are as of the last Apply or Check.
-func (p *Pod) Facts() Facts {
+// State is as of the last Apply or Check.
+func (p *Pod) State() State {
 	f := p.keeper.Facts()
-	return Facts{f.Backend, f.OwnNAT, f.OwnFirst, f.Protected, f.Unprotected, p.watched}
+	return State{f.Backend, f.OwnNAT, f.OwnFirst, f.Protected, f.Unprotected, p.watched}
 }
 
 // Close closes the Pod's sockets, which keep the namespace alive. The rules stay, no longer protected.
@@ -99,29 +99,29 @@ func (p *Pod) Addresses() ([]netip.Addr, error) {
 
 // Check says how the namespace differs from c. It writes nothing, and reads the rules only if
 // somebody has written any since they were last found right.
-func (p *Pod) Check(ctx context.Context, c Capture) (Drift, error) {
+func (p *Pod) Check(ctx context.Context, c rules.Capture) (rules.Drift, error) {
 	return p.converge(ctx, request{c, netfilter.Check, routing.Ours})
 }
 
 // Apply makes the namespace capture as c says, and returns what it had to put right. It replaces
 // whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone. If the rules
 // were missing or altered, it ends the TCP connections that went past the proxy.
-func (p *Pod) Apply(ctx context.Context, c Capture) (Drift, error) {
+func (p *Pod) Apply(ctx context.Context, c rules.Capture) (rules.Drift, error) {
 	return p.converge(ctx, request{c, netfilter.Apply, routing.Ours})
 }
 
 // Remove takes out all that we or Istio put into the namespace.
 func (p *Pod) Remove(ctx context.Context) error {
-	_, err := p.Apply(ctx, Capture{})
+	_, err := p.Apply(ctx, rules.Capture{})
 	return err
 }
 
-// HandBack is Apply under the names, routing table and priority that Istio removes. Backend must be a
-// flavour of iptables by then.
-func (p *Pod) HandBack(ctx context.Context, c Capture) error {
-	if p.Backend == Nftables {
+// HandBack moves the rules to that flavour of iptables, under the names, routing table and priority that Istio removes.
+func (p *Pod) HandBack(ctx context.Context, flavour rules.Backend, c rules.Capture) error {
+	if flavour == rules.Nftables {
 		return errors.New("only iptables can be handed back to Istio")
 	}
+	p.Backend = flavour
 	_, err := p.converge(ctx, request{c, netfilter.Apply, routing.Istios})
 	return err
 }
@@ -130,7 +130,7 @@ func (p *Pod) configure() {
 	p.keeper.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
 }
 
-func (p *Pod) converge(ctx context.Context, r request) (drift Drift, err error) {
+func (p *Pod) converge(ctx context.Context, r request) (drift rules.Drift, err error) {
 	p.configure()
 	p.alarm.Silence()
 	err = p.NS.Do(func() (err error) {
@@ -140,8 +140,8 @@ func (p *Pod) converge(ctx context.Context, r request) (drift Drift, err error) 
 		return err
 	})
 	isSet := p.alarm.Set(p.Watcher, p.OnChange, p.feed, p.keeper.Feed())
-	onIptables := p.keeper.Facts().Backend != Nftables
-	p.watched = isSet && p.feed != nil && p.keeper.Feed() != nil && p.keeper.Facts().Backend != IptablesLegacy
+	onIptables := p.keeper.Facts().Backend != rules.Nftables
+	p.watched = isSet && p.feed != nil && p.keeper.Feed() != nil && p.keeper.Facts().Backend != rules.IptablesLegacy
 	if err != nil && r.capture.Sidecar != nil && onIptables && p.NS.InOtherUserNamespace() {
 		err = fmt.Errorf(
 			"iptables cannot match the proxy's uid in a pod with hostUsers: false; set NATIVE_NFTABLES=true (%w)", err)

@@ -12,13 +12,13 @@ import (
 
 // A target is what a pod should have. It is kept between calls, so it holds no rules.
 type target struct {
-	capture Capture
+	capture rules.Capture
 	stack   rules.Stack
 	// keepIPv6 says that IPv6 rules are no fault, though the pod has no use for them just now.
 	keepIPv6 bool
 }
 
-func targetOf(c Capture, n routing.Network) target {
+func targetOf(c rules.Capture, n routing.Network) target {
 	t := target{capture: c, stack: rules.StackOf(c, n.Addrs)}
 	if !n.IPv6 {
 		t.stack = rules.IPv4Only
@@ -35,7 +35,7 @@ func (t target) same(other target) bool {
 }
 
 func (t target) goal() netfilter.Goal {
-	if t.capture == (Capture{}) {
+	if t.capture == (rules.Capture{}) {
 		return netfilter.Goal{}
 	}
 	return netfilter.Goal{Stack: t.stack, KeepIPv6: t.keepIPv6, Build: t.build}

@@ -1,8 +1,6 @@
 package rules
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -178,40 +176,6 @@ func TestInterfaceNames(t *testing.T) {
 	for _, name := range []string{"", "+", "b+r", "br++", "br*", "-j", "a b", "a\nb", `a"`, "sixteen--letters", "é"} {
 		if _, err := ParseInterface(name); err == nil {
 			t.Errorf("%q passes", name)
-		}
-	}
-}
-
-// trialKernel passes or fails the trial of nftables, and runs legacy iptables.
-type trialKernel struct {
-	noKernel
-	trial error
-}
-
-func (k trialKernel) TryAll(context.Context, Backend) error { return k.trial }
-
-func (trialKernel) Flavour(context.Context, Namespace) (Backend, string) {
-	return IptablesLegacy, "the node has legacy rules"
-}
-
-func TestChoosingABackend(t *testing.T) {
-	failed := errors.New("no tproxy")
-	for _, c := range []struct {
-		preference Preference
-		trial      error
-		want       Backend
-		why        string
-	}{
-		{Preference{}, nil, Nftables, "trial"},
-		{Preference{Flavour: "legacy"}, nil, Nftables, "trial"},
-		{Preference{}, failed, IptablesLegacy, "(no tproxy), and the node has legacy rules"},
-		{Preference{Flavour: "nft"}, failed, IptablesNft, "FORCE_IPTABLES_BINARY"},
-		{Nftables.Preference(), failed, Nftables, "NATIVE_NFTABLES is true"},
-		{IptablesNft.Preference(), nil, IptablesNft, "NATIVE_NFTABLES is false"},
-	} {
-		got, why := c.preference.chooseWith(t.Context(), trialKernel{trial: c.trial}, nil)
-		if got != c.want || !strings.Contains(why, c.why) {
-			t.Errorf("%+v: got %s because %s, want %s because of %q", c.preference, got, why, c.want, c.why)
 		}
 	}
 }

@@ -20,22 +20,13 @@ type Kernel interface {
 	Apply(context.Context, rules.Capture) (rules.Drift, error)
 	Check(context.Context, rules.Capture) (rules.Drift, error)
 	Captures(context.Context, rules.Capture) (bool, error)
-	HandBackTo(context.Context, rules.Backend, rules.Capture) error
+	HandBack(context.Context, rules.Backend, rules.Capture) error
 	Remove(context.Context) error
 	Addresses() ([]netip.Addr, error)
 	HasAmbientRouting() (bool, error)
 	Dump(context.Context) (string, error)
-	Facts() redirect.Facts
+	State() redirect.State
 	Close()
-}
-
-// Linux is the real Kernel.
-type Linux struct{ *redirect.Pod }
-
-// HandBackTo moves the rules to that flavour of iptables, in the form that Istio knows.
-func (l Linux) HandBackTo(ctx context.Context, flavour rules.Backend, c rules.Capture) error {
-	l.Backend = flavour
-	return l.HandBack(ctx, c)
 }
 
 // A Sandbox is a pod's network namespace, held open.

@@ -16,26 +16,26 @@ import (
 // These benchmarks time pkg/redirect alone. make bench times whole processes.
 
 // eachCapture runs a benchmark on each back end, for a usual sidecar and a usual ambient pod.
-func eachCapture(b *testing.B, run func(*testing.B, redirect.Backend, redirect.Capture)) {
+func eachCapture(b *testing.B, run func(*testing.B, rules.Backend, rules.Capture)) {
 	everywhere := []netip.Prefix{rules.IPv4.Everything(), rules.IPv6.Everything()}
-	sidecar := &redirect.Sidecar{
+	sidecar := &rules.Sidecar{
 		UID: 1337, GID: 1337, AllInbound: true, OutboundRanges: everywhere,
-		ExcludeOutboundPorts: []redirect.PortRange{{First: 15020, Last: 15020}},
+		ExcludeOutboundPorts: []rules.PortRange{{First: 15020, Last: 15020}},
 	}
-	ambient := &redirect.Ambient{DNS: true, IPv6: true, Probe: redirect.DefaultProbeSource()}
-	for _, backend := range []redirect.Backend{redirect.Nftables, redirect.IptablesNft, redirect.IptablesLegacy} {
-		b.Run(string(backend)+"/sidecar", func(b *testing.B) { run(b, backend, redirect.Capture{Sidecar: sidecar}) })
-		b.Run(string(backend)+"/ambient", func(b *testing.B) { run(b, backend, redirect.Capture{Ambient: ambient}) })
+	ambient := &rules.Ambient{DNS: true, IPv6: true, Probe: rules.DefaultProbeSource()}
+	for _, backend := range []rules.Backend{rules.Nftables, rules.IptablesNft, rules.IptablesLegacy} {
+		b.Run(string(backend)+"/sidecar", func(b *testing.B) { run(b, backend, rules.Capture{Sidecar: sidecar}) })
+		b.Run(string(backend)+"/ambient", func(b *testing.B) { run(b, backend, rules.Capture{Ambient: ambient}) })
 	}
 }
 
-func emptyPod(b *testing.B, backend redirect.Backend) *redirect.Pod {
+func emptyPod(b *testing.B, backend rules.Backend) *redirect.Pod {
 	pod := &redirect.Pod{NS: NewNS(b), Backend: backend}
 	b.Cleanup(pod.Close)
 	return pod
 }
 
-func capturedPod(b *testing.B, backend redirect.Backend, c redirect.Capture) *redirect.Pod {
+func capturedPod(b *testing.B, backend rules.Backend, c rules.Capture) *redirect.Pod {
 	pod := emptyPod(b, backend)
 	_, err := pod.Apply(b.Context(), c)
 	Must(b, err)
@@ -43,7 +43,7 @@ func capturedPod(b *testing.B, backend redirect.Backend, c redirect.Capture) *re
 }
 
 func BenchmarkApplyToANewPod(b *testing.B) {
-	eachCapture(b, func(b *testing.B, backend redirect.Backend, c redirect.Capture) {
+	eachCapture(b, func(b *testing.B, backend rules.Backend, c rules.Capture) {
 		b.ReportAllocs()
 		for b.Loop() {
 			b.StopTimer()
@@ -56,7 +56,7 @@ func BenchmarkApplyToANewPod(b *testing.B) {
 }
 
 func BenchmarkApplyToAPodThatIsRight(b *testing.B) {
-	eachCapture(b, func(b *testing.B, backend redirect.Backend, c redirect.Capture) {
+	eachCapture(b, func(b *testing.B, backend rules.Backend, c rules.Capture) {
 		pod := capturedPod(b, backend, c)
 		_, err := pod.Apply(b.Context(), c)
 		Must(b, err)
@@ -69,7 +69,7 @@ func BenchmarkApplyToAPodThatIsRight(b *testing.B) {
 }
 
 func BenchmarkApplyAfterAFlush(b *testing.B) {
-	eachCapture(b, func(b *testing.B, backend redirect.Backend, c redirect.Capture) {
+	eachCapture(b, func(b *testing.B, backend rules.Backend, c rules.Capture) {
 		pod := capturedPod(b, backend, c)
 		for b.Loop() {
 			b.StopTimer()
@@ -83,14 +83,14 @@ func BenchmarkApplyAfterAFlush(b *testing.B) {
 
 func BenchmarkHandBackOf110Pods(b *testing.B) {
 	const workers = 16
-	eachCapture(b, func(b *testing.B, backend redirect.Backend, c redirect.Capture) {
+	eachCapture(b, func(b *testing.B, backend rules.Backend, c rules.Capture) {
 		for b.Loop() {
 			b.StopTimer()
 			pods := make(chan *redirect.Pod, 110)
 			for range cap(pods) {
 				pod := capturedPod(b, backend, c)
-				if backend == redirect.Nftables {
-					pod.Backend = redirect.IptablesNft
+				if backend == rules.Nftables {
+					pod.Backend = rules.IptablesNft
 				}
 				pods <- pod
 			}
@@ -102,7 +102,7 @@ func BenchmarkHandBackOf110Pods(b *testing.B) {
 			for i := range workers {
 				running.Go(func() {
 					for pod := range pods {
-						failures[i] = errors.Join(failures[i], pod.HandBack(b.Context(), c))
+						failures[i] = errors.Join(failures[i], pod.HandBack(b.Context(), pod.Backend, c))
 					}
 				})
 			}
@@ -113,10 +113,10 @@ func BenchmarkHandBackOf110Pods(b *testing.B) {
 }
 
 // fullLists returns a capture whose lists of ports and ranges are as long as they may be.
-func fullLists(variant int) redirect.Capture {
-	s := &redirect.Sidecar{UID: 1337, GID: 1337, AllInbound: true}
+func fullLists(variant int) rules.Capture {
+	s := &rules.Sidecar{UID: 1337, GID: 1337, AllInbound: true}
 	for i := range 4096 {
-		port := redirect.PortRange{First: uint16(2*i + variant + 1), Last: uint16(2*i + variant + 1)}
+		port := rules.PortRange{First: uint16(2*i + variant + 1), Last: uint16(2*i + variant + 1)}
 		s.ExcludeInboundPorts = append(s.ExcludeInboundPorts, port)
 		s.ExcludeOutboundPorts = append(s.ExcludeOutboundPorts, port)
 		s.OutboundPorts = append(s.OutboundPorts, port)
@@ -124,7 +124,7 @@ func fullLists(variant int) redirect.Capture {
 		s.OutboundRanges = append(s.OutboundRanges, netip.MustParsePrefix("10."+host))
 		s.ExcludeOutboundRanges = append(s.ExcludeOutboundRanges, netip.MustParsePrefix("100."+host))
 	}
-	return redirect.Capture{Sidecar: s}
+	return rules.Capture{Sidecar: s}
 }
 
 func liveHeap() float64 {

@@ -5,18 +5,18 @@ import (
 	"net/netip"
 	"testing"
 
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
-func (s *subject) exclude(change func(*redirect.Ambient)) {
+func (s *subject) exclude(change func(*rules.Ambient)) {
 	s.t.Helper()
 	s.edit(change, nil)
-	s.apply(redirect.Changed)
+	s.apply(rules.Changed)
 }
 
-func onePort(port uint16) []redirect.PortRange {
-	return []redirect.PortRange{{First: port, Last: port}}
+func onePort(port uint16) []rules.PortRange {
+	return []rules.PortRange{{First: port, Last: port}}
 }
 
 func TestEachAmbientExclusionOpensJustWhatItNames(t *testing.T) {
@@ -24,7 +24,7 @@ func TestEachAmbientExclusionOpensJustWhatItNames(t *testing.T) {
 		defer s.AddNet1()()
 		vm := s.addGuest("virbr0", 1)
 		s.reroute("virbr0")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		whole := s.capture
 		want := verdicts{
 			"app tcp service:3306": "15001", "app tcp service:9090": "15001", "app tcp external:80": "15001",
@@ -41,37 +41,37 @@ func TestEachAmbientExclusionOpensJustWhatItNames(t *testing.T) {
 		}
 		expectOpen()
 
-		s.exclude(func(a *redirect.Ambient) { a.ExcludeOutboundPorts = onePort(3306) })
+		s.exclude(func(a *rules.Ambient) { a.ExcludeOutboundPorts = onePort(3306) })
 		expectOpen("app tcp service:3306")
-		s.exclude(func(a *redirect.Ambient) { a.ExcludeInboundPorts = onePort(9090) })
+		s.exclude(func(a *rules.Ambient) { a.ExcludeInboundPorts = onePort(9090) })
 		expectOpen("remote tcp pod:9090")
-		s.exclude(func(a *redirect.Ambient) {
+		s.exclude(func(a *rules.Ambient) {
 			a.ExcludeOutboundRanges = []netip.Prefix{
 				netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/32"),
 			}
 		})
 		expectOpen("app tcp external:80")
-		s.exclude(func(a *redirect.Ambient) { a.ExcludeInterfaces = interfaceList(t, "net+") })
+		s.exclude(func(a *rules.Ambient) { a.ExcludeInterfaces = interfaceList(t, "net+") })
 		expectOpen("app tcp net1-peer:80", "remote tcp net1:80")
 		s.expectFromGuest(vm, verdicts{
 			"app tcp service:3306": "direct", "app tcp external:80": "direct", "app tcp service:80": "15001",
 		})
 
 		s.capture = whole
-		s.apply(redirect.Changed)
+		s.apply(rules.Changed)
 		s.expect(verdicts{"app tcp service:3306": "15001", "remote tcp pod:9090": "15006"})
 	}, "ambient")
 }
 
 func TestExcludingPort53ReachesADNSSocketInUse(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.eachFamily(func(probe *Probe, family int) {
 			client := probe.Dial(probe.Flow("app udp service:53"))
 			s.expectVerdict(family, "at first", client.Query(), "15053")
-			s.exclude(func(a *redirect.Ambient) { a.ExcludeOutboundPorts = onePort(53) })
+			s.exclude(func(a *rules.Ambient) { a.ExcludeOutboundPorts = onePort(53) })
 			s.expectVerdict(family, "with the port excluded", client.Query(), "direct")
-			s.exclude(func(a *redirect.Ambient) { a.ExcludeOutboundPorts = nil })
+			s.exclude(func(a *rules.Ambient) { a.ExcludeOutboundPorts = nil })
 			s.expectVerdict(family, "with the exclusion gone", client.Query(), "15053")
 		})
 	}, "ambient")

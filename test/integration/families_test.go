@@ -12,13 +12,13 @@ import (
 
 func TestIPv6ThatASidecarCannotTakeIsReset(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.edit(nil, func(c *redirect.Sidecar) {
+		s.edit(nil, func(c *rules.Sidecar) {
 			c.DualStack = false
-			c.ExcludeOutboundPorts = []redirect.PortRange{{First: 3306, Last: 3306}}
-			c.ExcludeInboundPorts = []redirect.PortRange{{First: 9090, Last: 9090}}
+			c.ExcludeOutboundPorts = []rules.PortRange{{First: 3306, Last: 3306}}
+			c.ExcludeInboundPorts = []rules.PortRange{{First: 9090, Last: 9090}}
 		})
 		s.capture = redirect.ForNewSandbox(s.NS, s.capture, s.IPs)
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		captures, err := s.kernel.Captures(t.Context(), s.capture)
 		Must(t, errors.Join(err, Expect(captures, "the pod does not count as captured")))
 		s.eachFamily(func(probe *Probe, family int) {

@@ -4,13 +4,13 @@ import (
 	"fmt"
 	"testing"
 
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
-func (s *subject) excludePorts(outbound, inbound []redirect.PortRange) {
-	s.edit(func(a *redirect.Ambient) { a.ExcludeOutboundPorts, a.ExcludeInboundPorts = outbound, inbound },
-		func(s *redirect.Sidecar) { s.ExcludeOutboundPorts, s.ExcludeInboundPorts = outbound, inbound })
+func (s *subject) excludePorts(outbound, inbound []rules.PortRange) {
+	s.edit(func(a *rules.Ambient) { a.ExcludeOutboundPorts, a.ExcludeInboundPorts = outbound, inbound },
+		func(s *rules.Sidecar) { s.ExcludeOutboundPorts, s.ExcludeInboundPorts = outbound, inbound })
 }
 
 // dial makes each connection twice, since it matters which end sends first afterwards.
@@ -40,7 +40,7 @@ var (
 func TestConnectionsFromAGapEndAndAllOthersCarryOn(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		s.excludePorts(onePort(3306), onePort(9090))
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.eachFamily(func(probe *Probe, family int) {
 			for _, tracked := range []bool{false, true} {
 				before := dial(probe, "before the gap", append(rightlyDirect, meantForTheProxy...)...)
@@ -53,7 +53,7 @@ func TestConnectionsFromAGapEndAndAllOthersCarryOn(t *testing.T) {
 				}
 				when := fmt.Sprint("in the gap, tracked: ", tracked)
 				escaped, direct := dial(probe, when, meantForTheProxy...), dial(probe, when, rightlyDirect...)
-				s.apply(redirect.Missing)
+				s.apply(rules.Missing)
 				s.expectFates(family, "reset", escaped)
 				s.expectFates(family, "carries on", before, direct)
 			}
@@ -66,7 +66,7 @@ func TestALateCaptureEndsTheConnectionsThatItWouldHaveTaken(t *testing.T) {
 		s.excludePorts(onePort(3306), onePort(9090))
 		s.eachFamily(func(probe *Probe, family int) {
 			escaped, direct := dial(probe, "early", meantForTheProxy...), dial(probe, "early", rightlyDirect...)
-			s.apply(redirect.Missing)
+			s.apply(rules.Missing)
 			s.expectFates(family, "reset", escaped)
 			s.expectFates(family, "carries on", direct)
 			s.remove()
@@ -76,10 +76,10 @@ func TestALateCaptureEndsTheConnectionsThatItWouldHaveTaken(t *testing.T) {
 
 func TestConnectionsFromAPartialFlushEndAlsoAfterARestart(t *testing.T) {
 	eachSubject(t, func(_ *testing.T, s *subject) {
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.eachFamily(func(probe *Probe, family int) {
 			for _, restart := range []bool{false, true} {
-				if s.kernel.Backend == redirect.Nftables {
+				if s.kernel.Backend == rules.Nftables {
 					s.nft("flush chain inet istio-cni nat-output")
 				} else {
 					s.iptables("-t nat -F OUTPUT")
@@ -88,7 +88,7 @@ func TestConnectionsFromAPartialFlushEndAlsoAfterARestart(t *testing.T) {
 				if restart {
 					s.kernel.Close()
 				}
-				s.apply(redirect.Changed)
+				s.apply(rules.Changed)
 				s.expectFates(family, "reset", escaped)
 			}
 		})
@@ -103,7 +103,7 @@ func TestAGuestsConnectionFromAGapEnds(t *testing.T) {
 			flow := probe.Flow("app tcp service:80")
 			flow.From = g.ns
 			escaped := probe.Dial(flow)
-			s.apply(redirect.Missing)
+			s.apply(rules.Missing)
 			s.expectVerdict(family, "the guest's connection", escaped.Fate(), "reset")
 			s.remove()
 		})
@@ -113,7 +113,7 @@ func TestAGuestsConnectionFromAGapEnds(t *testing.T) {
 func TestANewPlanOrBackEndEndsNoConnection(t *testing.T) {
 	eachSubject(t, func(_ *testing.T, s *subject) {
 		s.excludePorts(onePort(3306), onePort(9090))
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.eachFamily(func(probe *Probe, family int) {
 			for _, restart := range []bool{false, true} {
 				open := dial(probe, "under the old plan", append(rightlyDirect, meantForTheProxy...)...)
@@ -121,16 +121,16 @@ func TestANewPlanOrBackEndEndsNoConnection(t *testing.T) {
 				if restart {
 					s.kernel.Close()
 				}
-				s.apply(redirect.Changed)
+				s.apply(rules.Changed)
 				home := s.kernel.Backend
-				for _, backend := range []redirect.Backend{redirect.Nftables, redirect.IptablesNft, home} {
+				for _, backend := range []rules.Backend{rules.Nftables, rules.IptablesNft, home} {
 					s.kernel.Backend = backend
 					_, err := s.kernel.Apply(s.t.Context(), s.capture)
 					Must(s.t, err)
 				}
 				s.expectFates(family, "carries on", open)
 				s.excludePorts(onePort(3306), onePort(9090))
-				s.apply(redirect.Changed)
+				s.apply(rules.Changed)
 			}
 		})
 	})

@@ -9,14 +9,16 @@ import (
 	"time"
 
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/redirect/netfilter"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
 // A bell stands for the agent's queue of work.
 type bell chan struct{}
 
-func newBell(t *testing.T) (*redirect.Watcher, bell) {
-	watcher, err := redirect.NewWatcher()
+func newBell(t *testing.T) (*netfilter.Watcher, bell) {
+	watcher, err := netfilter.NewWatcher()
 	Must(t, err)
 	ctx, stop := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -49,32 +51,32 @@ func (b bell) expectSilence(t *testing.T, after string) {
 }
 
 func TestTheKernelTellsOfOthersChangesAlone(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		s := newSubject(t, n, backend, "ambient")
 		// The kernel announces link-local addresses in its own time.
 		Sysctl(t, s.NS, "ipv6/conf/eth0/disable_ipv6", "1")
 		s.IPs = s.IPs[:1]
 		watcher, b := newBell(t)
 		s.kernel.Watcher, s.kernel.OnChange = watcher, b.ring
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.excludeTwoRanges()
-		s.apply(redirect.Changed)
+		s.apply(rules.Changed)
 		b.expectSilence(t, "our own writes")
 
 		ip(t, s.NS, "rule del pref 90")
 		b.expectRing(t, "a routing rule was deleted")
 		ip(t, s.NS, "route flush table 1337")
 		b.expectSilence(t, "a second change, with the first not yet looked at")
-		s.apply(redirect.Routes)
+		s.apply(rules.Routes)
 
-		isTold := backend != redirect.IptablesLegacy
-		Must(t, Expect(s.kernel.Facts().Watched == isTold, "the facts are %+v", s.kernel.Facts()))
+		isTold := backend != rules.IptablesLegacy
+		Must(t, Expect(s.kernel.State().Watched == isTold, "the facts are %+v", s.kernel.State()))
 		for range 3 {
 			flush(t, s.NS)
 			if isTold {
 				b.expectRing(t, "a flush")
 			}
-			s.apply(redirect.Missing)
+			s.apply(rules.Missing)
 			b.expectSilence(t, "healing")
 		}
 		s.expectCaptured()
@@ -87,12 +89,12 @@ func TestTheKernelTellsOfOthersChangesAlone(t *testing.T) {
 
 // Whichever write comes last, the pod ends up captured or somebody is told.
 func TestNoFlushIsMissedDuringOurOwnWrites(t *testing.T) {
-	told := map[string]redirect.Backend{"nftables": redirect.Nftables, "iptables-nft": redirect.IptablesNft}
-	subtests(t, told, func(t *testing.T, n *Node, backend redirect.Backend) {
+	told := map[string]rules.Backend{"nftables": rules.Nftables, "iptables-nft": rules.IptablesNft}
+	subtests(t, told, func(t *testing.T, n *Node, backend rules.Backend) {
 		s := newSubject(t, n, backend, "sidecar")
 		watcher, b := newBell(t)
 		s.kernel.Watcher, s.kernel.OnChange = watcher, b.ring
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		for range 8 {
 			var flushers sync.WaitGroup
 			for range 3 {
@@ -117,59 +119,59 @@ func TestNoFlushIsMissedDuringOurOwnWrites(t *testing.T) {
 
 func (s *subject) expectProtected(want bool) {
 	s.t.Helper()
-	facts := s.kernel.Facts()
+	facts := s.kernel.State()
 	edit := Command(s.NS, nil, "", "nft", "add rule inet istio-cni nat-output counter")
 	Must(s.t, Expect(facts.Protected == want && (edit.Status != 0) == want,
 		"the facts are %+v, and an edit ends with status %d", facts, edit.Status))
 }
 
 func TestProtectedRulesSurviveThePod(t *testing.T) {
-	s := newSubject(t, newNode(t), redirect.Nftables, "ambient")
+	s := newSubject(t, newNode(t), rules.Nftables, "ambient")
 	pristine := netState(t, s.NS)
 	s.kernel.Protect = true
-	s.apply(redirect.Missing)
+	s.apply(rules.Missing)
 	s.expectProtected(true)
 	s.nft("table inet own {}")
 	s.nft("flush ruleset")
 	Must(t, Expect(!strings.Contains(netState(t, s.NS), "inet own"), "the pod cannot flush its own rules"))
 	s.expectCaptured()
-	s.apply(redirect.InPlace)
+	s.apply(rules.InPlace)
 
 	s.excludeTwoRanges()
-	s.apply(redirect.Changed)
+	s.apply(rules.Changed)
 	s.expectProtected(true)
 
 	// In a rollout the next agent may come while this one still runs.
-	next := &redirect.Pod{NS: s.NS, Backend: redirect.Nftables, Protect: true}
+	next := &redirect.Pod{NS: s.NS, Backend: rules.Nftables, Protect: true}
 	t.Cleanup(next.Close)
 	drift, err := next.Apply(t.Context(), s.capture)
-	Must(t, errors.Join(err, Expect(drift == redirect.InPlace, "the next agent finds the drift %q", drift)))
-	Must(t, contains(next.Facts().Unprotected, "another process owns"))
+	Must(t, errors.Join(err, Expect(drift == rules.InPlace, "the next agent finds the drift %q", drift)))
+	Must(t, contains(next.State().Unprotected, "another process owns"))
 	s.kernel.Close()
 	s.expectCaptured()
 	s.kernel = next
 	// A program that another test is starting holds a copy of the closed socket for a moment.
 	Eventually(t, soon, func() error {
-		s.apply(redirect.InPlace)
-		return Expect(next.Facts().Protected, "the facts are %+v", next.Facts())
+		s.apply(rules.InPlace)
+		return Expect(next.State().Protected, "the facts are %+v", next.State())
 	})
 	s.expectProtected(true)
 
 	s.kernel.Protect = false
-	s.apply(redirect.InPlace)
+	s.apply(rules.InPlace)
 	s.expectProtected(false)
 
 	s.kernel.Protect = true
-	s.apply(redirect.Changed)
+	s.apply(rules.Changed)
 	s.remove()
 	s.expectState(pristine)
 }
 
 func TestIptablesSaysThatItCannotProtect(t *testing.T) {
-	s := newSubject(t, newNode(t), redirect.IptablesNft, "sidecar")
+	s := newSubject(t, newNode(t), rules.IptablesNft, "sidecar")
 	s.kernel.Protect = true
-	s.apply(redirect.Missing)
+	s.apply(rules.Missing)
 	s.expectCaptured()
-	facts := s.kernel.Facts()
+	facts := s.kernel.State()
 	Must(t, errors.Join(Expect(!facts.Protected, "the facts are %+v", facts), contains(facts.Unprotected, "nftables")))
 }

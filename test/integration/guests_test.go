@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"istio-cni/pkg/netns"
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -61,15 +61,15 @@ func (s *subject) expectFromGuest(g guest, want verdicts) {
 
 func (s *subject) reroute(names ...string) {
 	list := interfaceList(s.t, names...)
-	s.edit(func(a *redirect.Ambient) { a.VirtualInterfaces = list },
-		func(s *redirect.Sidecar) { s.VirtualInterfaces = list })
+	s.edit(func(a *rules.Ambient) { a.VirtualInterfaces = list },
+		func(s *rules.Sidecar) { s.VirtualInterfaces = list })
 }
 
 func TestNestedContainersAreCapturedAndGetDNSAnswers(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		docker, compose := s.addGuest("docker0", 1), s.addGuest("br-5f2a", 2)
 		s.reroute("docker0", "br+")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		for _, g := range []guest{docker, compose} {
 			s.expectFromGuest(g, verdicts{
 				"app tcp service:80": "15001", "app udp service:53": "direct", "app udp pod:53": "direct",
@@ -84,9 +84,9 @@ func TestNestedContainersAreCapturedAndGetDNSAnswers(t *testing.T) {
 
 func TestAWildcardCoversNoOtherInterface(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.edit(func(a *redirect.Ambient) { a.BypassInbound = true }, func(s *redirect.Sidecar) { s.AllInbound = false })
+		s.edit(func(a *rules.Ambient) { a.BypassInbound = true }, func(s *rules.Sidecar) { s.AllInbound = false })
 		s.reroute("docker0", "br+")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		for i, bridge := range []string{"virbr0", "docker01", "b0"} {
 			s.expectFromGuest(s.addGuest(bridge, i), verdicts{"app tcp service:80": "direct"})
 		}
@@ -125,11 +125,11 @@ func TestAVirtualMachineAnswersTheProxy(t *testing.T) {
 		if s.mode == "sidecar" {
 			proxy = "passthrough"
 		}
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		expectAnswer(proxy)
 
 		s.reroute("k6t-eth0")
-		s.apply(redirect.Changed)
+		s.apply(rules.Changed)
 		Sysctl(t, s.NS, "ipv4/conf/all/src_valid_mark", "1")
 		expectAnswer(proxy)
 		s.expectFromGuest(vm, verdicts{"app tcp service:80": "15001"})
@@ -142,7 +142,7 @@ func TestAVirtualMachineAnswersTheProxy(t *testing.T) {
 
 func TestADNSServerBehindThePodsOwnNATAnswers(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		for _, ports := range [][2]int{{53, 80}, {80, 53}} {
 			s.nft(fmt.Sprintf("table inet own { chain in%d { type nat hook prerouting priority -100; "+
 				"udp dport %[1]d redirect to %d; }; }", ports[0], ports[1]))

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -40,12 +40,12 @@ func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
 	subtests(t, waysBack(), func(t *testing.T, n *Node, way [2]string) {
 		s, host := probedSubject(t, n, kernelBackends[way[0]])
 		s.kernel.Protect = true
-		s.apply(redirect.InPlace)
-		applyHost(t, host, redirect.Missing)
+		s.apply(rules.InPlace)
+		applyHost(t, host, rules.Missing)
 
 		traffic := watchTraffic(t, s.Pod, Ambient)
 		s.kernel.Backend = kernelBackends[way[1]]
-		Must(t, errors.Join(s.kernel.HandBack(t.Context(), s.capture), host.HandBack(t.Context(), s.kernel.Backend)))
+		Must(t, errors.Join(s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture), host.HandBack(t.Context(), s.kernel.Backend)))
 		s.kernel.Close()
 		host.Close()
 		traffic.end()
@@ -66,12 +66,12 @@ func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
 
 func TestAPodThatWasHandedBackIsTakenAgainAsCaptured(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		ours, backend := netState(t, s.NS), s.kernel.Backend
-		if backend == redirect.Nftables {
-			s.kernel.Backend = redirect.IptablesNft
+		if backend == rules.Nftables {
+			s.kernel.Backend = rules.IptablesNft
 		}
-		Must(t, s.kernel.HandBack(t.Context(), s.capture))
+		Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
 		s.expectCaptured()
 
 		s.kernel.Close()
@@ -83,12 +83,12 @@ func TestAPodThatWasHandedBackIsTakenAgainAsCaptured(t *testing.T) {
 }
 
 func TestHandingBackSparesATableThatThePodUses(t *testing.T) {
-	s := newSubject(t, newNode(t), redirect.Nftables, "ambient")
+	s := newSubject(t, newNode(t), rules.Nftables, "ambient")
 	defer s.AddNet1()()
 	s.routeBySource(100)
-	s.apply(redirect.Missing)
-	s.kernel.Backend = redirect.IptablesNft
-	Must(t, s.kernel.HandBack(t.Context(), s.capture))
+	s.apply(rules.Missing)
+	s.kernel.Backend = rules.IptablesNft
+	Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
 	s.expectCaptured()
 	s.expectRoutedBySource()
 }

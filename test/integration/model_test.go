@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/redirect/netfilter"
 	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
@@ -174,7 +173,7 @@ func (s *subject) converge(set *rules.Set, mode netfilter.Mode) (drift rules.Dri
 }
 
 func TestEveryFormOfRuleDoesWhatItsTraceSays(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		s := newSubject(t, n, backend, "sidecar")
 		defer s.AddNet1()()
 		d := modelDice{newDice(backend), t, firstSourcePort}

@@ -12,17 +12,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/redirect/hostprobe"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
 // probedSubject returns an ambient pod, and a node whose probe rule the test keeps itself.
-func probedSubject(t *testing.T, n *Node, backend redirect.Backend) (*subject, *hostprobe.Host) {
+func probedSubject(t *testing.T, n *Node, backend rules.Backend) (*subject, *hostprobe.Host) {
 	s := newSubject(t, n, backend, "ambient")
-	s.apply(redirect.Missing)
+	s.apply(rules.Missing)
 	host := &hostprobe.Host{
-		NS: n.NS, Backend: backend, Probe: redirect.DefaultProbeSource(), IPv6: true, BranchENI: true,
+		NS: n.NS, Backend: backend, Probe: rules.DefaultProbeSource(), IPv6: true, BranchENI: true,
 		LockFile: n.HostRoot() + "/run/xtables.lock",
 	}
 	t.Cleanup(host.Close)
@@ -30,7 +30,7 @@ func probedSubject(t *testing.T, n *Node, backend redirect.Backend) (*subject, *
 	return s, host
 }
 
-func applyHost(t *testing.T, host *hostprobe.Host, want redirect.Drift) {
+func applyHost(t *testing.T, host *hostprobe.Host, want rules.Drift) {
 	t.Helper()
 	drift, err := host.Apply(t.Context())
 	Must(t, errors.Join(err, Expect(drift == want, "the node's drift is %q, want %q", drift, want)))
@@ -52,10 +52,10 @@ func expectMembers(t *testing.T, n *Node, want ...netip.Addr) {
 }
 
 func TestTheProbeRuleCoversExactlyItsPods(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		expectMembers(t, n)
 		s, host := probedSubject(t, n, backend)
-		applyHost(t, host, redirect.Missing)
+		applyHost(t, host, rules.Missing)
 		s.expectProbed(true)
 		expectMembers(t, n, s.IPs...)
 		dump, err := host.Dump(t.Context())
@@ -64,12 +64,12 @@ func TestTheProbeRuleCoversExactlyItsPods(t *testing.T) {
 		// A new pod gets the address before we hear that the old one has gone.
 		Must(t, errors.Join(host.Set(t.Context(), "new", s.IPs), host.Set(t.Context(), s.UID, nil)))
 		s.expectProbed(true)
-		applyHost(t, host, redirect.InPlace)
+		applyHost(t, host, rules.InPlace)
 
 		// The plugin does this when no agent is left.
 		Must(t, hostprobe.Forget(t.Context(), n.NS, s.IPs[1:]))
 		expectMembers(t, n, s.IPs[0])
-		applyHost(t, host, redirect.Changed)
+		applyHost(t, host, rules.Changed)
 		s.expectProbed(true)
 
 		Must(t, host.Set(t.Context(), "new", nil))
@@ -84,10 +84,10 @@ func TestTheProbeRuleCoversExactlyItsPods(t *testing.T) {
 
 func TestTheKernelTellsOfAFlushOnTheNode(t *testing.T) {
 	n := newNode(t)
-	s, host := probedSubject(t, n, redirect.Nftables)
+	s, host := probedSubject(t, n, rules.Nftables)
 	watcher, b := newBell(t)
 	host.Watcher, host.OnChange = watcher, b.ring
-	applyHost(t, host, redirect.Missing)
+	applyHost(t, host, rules.Missing)
 	Must(t, Expect(host.Watched(), "the node is not watched"))
 	Must(t, host.Set(t.Context(), "other", []netip.Addr{netip.MustParseAddr("10.9.9.9")}))
 	b.expectSilence(t, "our own writes")
@@ -96,15 +96,15 @@ func TestTheKernelTellsOfAFlushOnTheNode(t *testing.T) {
 	b.expectRing(t, "a flush")
 	dump, err := host.Dump(t.Context())
 	Must(t, errors.Join(err, contains(dump, "is missing")))
-	applyHost(t, host, redirect.Missing)
+	applyHost(t, host, rules.Missing)
 	s.expectProbed(true)
 	b.expectSilence(t, "healing")
 }
 
 func TestPodsJoinWhileTheProbeRuleWaitsForTheXtablesLock(t *testing.T) {
 	n := newNode(t)
-	s, host := probedSubject(t, n, redirect.IptablesLegacy)
-	applyHost(t, host, redirect.Missing)
+	s, host := probedSubject(t, n, rules.IptablesLegacy)
+	applyHost(t, host, rules.Missing)
 	Run(t, n.NS, "", strings.Fields("iptables-legacy --wait -t nat -I POSTROUTING -d 198.51.100.0/24 -j MASQUERADE")...)
 	lock, err := os.Create(host.LockFile)
 	Must(t, err)
@@ -119,8 +119,8 @@ func TestPodsJoinWhileTheProbeRuleWaitsForTheXtablesLock(t *testing.T) {
 		applied <- err
 	}()
 	time.Sleep(200 * time.Millisecond)
-	late := newSubject(t, n, redirect.IptablesLegacy, "ambient")
-	late.apply(redirect.Missing)
+	late := newSubject(t, n, rules.IptablesLegacy, "ambient")
+	late.apply(rules.Missing)
 	Must(t, host.Set(t.Context(), late.UID, late.IPs))
 	late.expectProbed(true)
 	Must(t, Expect(len(applied) == 0, "the node's rule was written without its lock"))
@@ -132,16 +132,16 @@ func TestPodsJoinWhileTheProbeRuleWaitsForTheXtablesLock(t *testing.T) {
 
 func TestBranchInterfacesMayBeSwitchedOnAfterWeStart(t *testing.T) {
 	n := newNode(t)
-	s, host := probedSubject(t, n, redirect.Nftables)
+	s, host := probedSubject(t, n, rules.Nftables)
 	s.IPs = s.IPs[:1]
 	watcher, b := newBell(t)
 	host.Watcher, host.OnChange = watcher, b.ring
-	applyHost(t, host, redirect.Missing)
+	applyHost(t, host, rules.Missing)
 
 	Sysctl(t, n.NS, "ipv4/tcp_early_demux", "0")
 	behindBranchENI(s.Pod)
 	b.expectRing(t, "AWS added its routing rules")
-	applyHost(t, host, redirect.Routes)
+	applyHost(t, host, rules.Routes)
 	s.expectProbed(true)
 
 	Must(t, hostprobe.Forget(t.Context(), n.NS, s.IPs))

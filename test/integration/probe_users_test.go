@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"istio-cni/pkg/netns"
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -75,14 +75,14 @@ func TestAnUpgradeNarrowsTheProbeRuleUnnoticed(t *testing.T) {
 }
 
 func TestTheProbeRuleIsHandedBackForEveryUser(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		s, host := probedSubject(t, n, backend)
-		applyHost(t, host, redirect.Missing)
+		applyHost(t, host, rules.Missing)
 		Must(t, passesZtunnel(s.Pod, map[int]bool{0: true, 101: false}))
 
 		flavour := backend
-		if backend == redirect.Nftables {
-			flavour = redirect.IptablesNft
+		if backend == rules.Nftables {
+			flavour = rules.IptablesNft
 		}
 		Must(t, host.HandBack(t.Context(), flavour))
 		Must(t, passesZtunnel(s.Pod, map[int]bool{0: true, 101: true}))

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -35,7 +35,7 @@ func TestThePodsRoutingTablesStayItsOwn(t *testing.T) {
 		s.ip("route add default dev net1 table 133", "route add default dev net1 table 1337")
 		before := netState(t, s.NS) + Run(t, s.NS, "", "ip", "route", "show", "table", "all")
 
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.expectCaptured()
 		s.expectRoutedBySource()
 
@@ -50,9 +50,9 @@ func TestThePodsRoutingTablesStayItsOwn(t *testing.T) {
 func TestWeMoveOutOfATableThatThePodBeginsToUse(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		defer s.AddNet1()()
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		s.ip("route add default dev net1 table 1337 metric 2000", "rule add pref 1000 from {net1} lookup 1337")
-		s.apply(redirect.Outdated)
+		s.apply(rules.Outdated)
 		s.expectCaptured()
 		s.expectRoutedBySource()
 	}, "ambient", "tproxy")
@@ -80,13 +80,13 @@ func TestRepliesReachTheProxyInAPodWithAVPN(t *testing.T) {
 			for _, mode := range []string{"ambient", "tproxy"} {
 				early, late := newSubject(t, n, backend, mode), newSubject(t, n, backend, mode)
 				connect(early)
-				early.apply(redirect.Missing)
-				late.apply(redirect.Missing)
+				early.apply(rules.Missing)
+				late.apply(rules.Missing)
 				connect(late)
 				_, err := late.kernel.Apply(t.Context(), late.capture)
 				Must(t, err)
 				for _, s := range []*subject{early, late} {
-					s.check(redirect.InPlace)
+					s.check(rules.InPlace)
 					s.expect(verdicts{"as-client tcp pod:80": "direct", "app tcp service:80": "15001"})
 					expectTunnel(s)
 					s.remove()
@@ -101,7 +101,7 @@ func TestRepliesReachTheProxyInAPodWithAVPN(t *testing.T) {
 func TestCaptureWorksWhereSourcesAreValidatedByMark(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		Sysctl(t, s.NS, "ipv4/conf/all/src_valid_mark", "1")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		for _, reversePathFilter := range []string{"0", "1", "2"} {
 			Sysctl(t, s.NS, "ipv4/conf/all/rp_filter", reversePathFilter)
 			s.expectCaptured()
@@ -114,11 +114,11 @@ func TestCaptureWorksWhereSourcesAreValidatedByMark(t *testing.T) {
 func TestSwitchingIPv6OffIsNoDamage(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		pristine := netState(t, s.NS)
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		Sysctl(t, s.NS, "ipv6/conf/all/disable_ipv6", "1")
 		both := s.IPs
 		s.IPs = both[:1]
-		s.apply(redirect.InPlace)
+		s.apply(rules.InPlace)
 		s.expectCaptured()
 
 		// The rules have stayed, so IPv6 is captured from the moment that it is back.
@@ -130,7 +130,7 @@ func TestSwitchingIPv6OffIsNoDamage(t *testing.T) {
 			return contains(Run(t, s.NS, "", "ip", "-6", "route", "show", "table", "local"), "local ::1 ", both[1].String())
 		})
 		s.expect(verdicts{"app tcp service:80": "15001"})
-		s.apply(redirect.Outdated)
+		s.apply(rules.Outdated)
 		s.expectCaptured()
 		s.remove()
 		s.expectState(pristine)
@@ -139,13 +139,13 @@ func TestSwitchingIPv6OffIsNoDamage(t *testing.T) {
 
 func TestLostRoutingIsRestored(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		whole := netState(t, s.NS)
 		for _, damage := range []string{"route flush table 1337", "rule del pref 90"} {
 			s.ip(damage)
 			captures, err := s.kernel.Captures(t.Context(), s.capture)
 			Must(t, errors.Join(err, Expect(!captures, "after %q the pod counts as captured", damage)))
-			s.apply(redirect.Routes)
+			s.apply(rules.Routes)
 			s.expectState(whole)
 		}
 		s.expectCaptured()

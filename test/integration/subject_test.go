@@ -15,8 +15,8 @@ import (
 	. "istio-cni/test/internal/fixture"
 )
 
-var kernelBackends = map[string]redirect.Backend{
-	"nftables": redirect.Nftables, "iptables-nft": redirect.IptablesNft, "iptables-legacy": redirect.IptablesLegacy,
+var kernelBackends = map[string]rules.Backend{
+	"nftables": rules.Nftables, "iptables-nft": rules.IptablesNft, "iptables-legacy": rules.IptablesLegacy,
 }
 
 // captureModes are the names that a subject's mode may have.
@@ -28,18 +28,18 @@ type subject struct {
 	t       *testing.T
 	mode    string
 	kernel  *redirect.Pod
-	capture redirect.Capture
+	capture rules.Capture
 }
 
-func newSubject(t *testing.T, n *Node, backend redirect.Backend, mode string) *subject {
+func newSubject(t *testing.T, n *Node, backend rules.Backend, mode string) *subject {
 	s := &subject{Pod: n.NewPod("default", Spec{Families: dualStack}), t: t, mode: mode}
 	s.kernel = &redirect.Pod{NS: s.NS, Backend: backend}
 	t.Cleanup(s.kernel.Close)
 	if mode == "ambient" {
-		s.capture.Ambient = &redirect.Ambient{DNS: true, IPv6: true, Probe: redirect.DefaultProbeSource()}
+		s.capture.Ambient = &rules.Ambient{DNS: true, IPv6: true, Probe: rules.DefaultProbeSource()}
 		return s
 	}
-	s.capture.Sidecar = &redirect.Sidecar{
+	s.capture.Sidecar = &rules.Sidecar{
 		UID: 1337, GID: 1337, TProxy: mode == "tproxy", DNS: true, DualStack: true, AllInbound: true,
 		OutboundRanges: []netip.Prefix{rules.IPv4.Everything(), rules.IPv6.Everything()},
 	}
@@ -51,7 +51,7 @@ func eachSubject(t *testing.T, test func(*testing.T, *subject), modes ...string)
 	if len(modes) == 0 {
 		modes = captureModes
 	}
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		for _, mode := range modes {
 			t.Run(mode, func(t *testing.T) { test(t, newSubject(t, n, backend, mode)) })
 		}
@@ -59,7 +59,7 @@ func eachSubject(t *testing.T, test func(*testing.T, *subject), modes ...string)
 }
 
 // edit changes a copy of the capture, since one that is in use must stay as it is.
-func (s *subject) edit(ambient func(*redirect.Ambient), sidecar func(*redirect.Sidecar)) {
+func (s *subject) edit(ambient func(*rules.Ambient), sidecar func(*rules.Sidecar)) {
 	if s.capture.Ambient != nil {
 		s.capture.Ambient = new(*s.capture.Ambient)
 		ambient(s.capture.Ambient)
@@ -70,20 +70,20 @@ func (s *subject) edit(ambient func(*redirect.Ambient), sidecar func(*redirect.S
 }
 
 // apply expects Check and Apply to find this drift, and a restarted agent to find none afterwards.
-func (s *subject) apply(want redirect.Drift) {
+func (s *subject) apply(want rules.Drift) {
 	s.t.Helper()
 	s.check(want)
 	drift, err := s.kernel.Apply(s.t.Context(), s.capture)
 	Must(s.t, errors.Join(err, Expect(drift == want, "Apply found the drift %q, want %q", drift, want)))
-	s.check(redirect.InPlace)
+	s.check(rules.InPlace)
 
 	fresh := redirect.Pod{NS: s.NS, Backend: s.kernel.Backend}
 	defer fresh.Close()
 	drift, err = fresh.Check(s.t.Context(), s.capture)
-	Must(s.t, errors.Join(err, Expect(drift == redirect.InPlace, "read afresh, the drift is %q", drift)))
+	Must(s.t, errors.Join(err, Expect(drift == rules.InPlace, "read afresh, the drift is %q", drift)))
 }
 
-func (s *subject) check(want redirect.Drift) {
+func (s *subject) check(want rules.Drift) {
 	s.t.Helper()
 	drift, err := s.kernel.Check(s.t.Context(), s.capture)
 	Must(s.t, err)
@@ -174,7 +174,7 @@ func (s *subject) ip(commands ...string) {
 func (s *subject) iptables(command string) {
 	s.t.Helper()
 	flavour := "nft"
-	if s.kernel.Backend == redirect.IptablesLegacy {
+	if s.kernel.Backend == rules.IptablesLegacy {
 		flavour = "legacy"
 	}
 	for family, program := range map[int]string{4: "iptables-", 6: "ip6tables-"} {
@@ -194,7 +194,7 @@ func (s *subject) spell(text string, family int) string {
 	return text
 }
 
-func interfaceList(t T, names ...string) (list []redirect.Interface) {
+func interfaceList(t T, names ...string) (list []rules.Interface) {
 	for _, name := range names {
 		parsed, err := rules.ParseInterface(name)
 		Must(t, err)

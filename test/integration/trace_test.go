@@ -10,13 +10,13 @@ import (
 
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
 type dice struct{ *rand.Rand }
 
-func newDice(backend redirect.Backend) dice {
+func newDice(backend rules.Backend) dice {
 	return dice{rand.New(rand.NewPCG(*seed, uint64(len(backend))))}
 }
 
@@ -82,8 +82,8 @@ func (d dice) flow() (text, link string) {
 }
 
 // connectionOf describes a flow for a trace.
-func (s *subject) connectionOf(f Flow, link string) redirect.Connection {
-	return redirect.Connection{
+func (s *subject) connectionOf(f Flow, link string) rules.Connection {
+	return rules.Connection{
 		Inbound: f.From != s.NS, UDP: f.UDP, To: f.To, From: f.Source, Interface: link,
 		UID: uint32(f.Owner.UID), GID: uint32(f.Owner.GID), Mark: uint32(f.Owner.Mark),
 	}
@@ -99,9 +99,9 @@ func landsOn(verdict string, port uint16) bool {
 }
 
 func TestExplainAgreesWithRealPackets(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		d := newDice(backend)
-		settings := mesh.Settings{Ambient: true, IPv6: true, PodExclusions: true, Probe: redirect.DefaultProbeSource()}
+		settings := mesh.Settings{Ambient: true, IPv6: true, PodExclusions: true, Probe: rules.DefaultProbeSource()}
 		probeSources := map[int]netip.Addr{4: settings.Probe.IPv4, 6: settings.Probe.IPv6}
 		ip(t, n.NS, fmt.Sprintf("addr add %s dev lo", probeSources[4]),
 			fmt.Sprintf("addr add %s dev lo nodad", probeSources[6]))

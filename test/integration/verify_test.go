@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"istio-cni/pkg/redirect"
+	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -21,7 +22,7 @@ func (s *subject) expectCaptures(want bool) {
 }
 
 // heal expects damage that Check, Captures and Apply all see, and the earlier state afterwards.
-func (s *subject) heal(damage string, want redirect.Drift, whole string) {
+func (s *subject) heal(damage string, want rules.Drift, whole string) {
 	s.t.Helper()
 	s.t.Log(damage)
 	s.expectCaptures(false)
@@ -33,8 +34,8 @@ func (s *subject) heal(damage string, want redirect.Drift, whole string) {
 // excludeTwoRanges gives the rules a list, which is a set on nftables.
 func (s *subject) excludeTwoRanges() {
 	ranges := []netip.Prefix{netip.MustParsePrefix("100.64.0.0/24"), netip.MustParsePrefix("100.65.0.0/24")}
-	s.edit(func(a *redirect.Ambient) { a.ExcludeOutboundRanges = ranges },
-		func(s *redirect.Sidecar) { s.ExcludeOutboundRanges = ranges })
+	s.edit(func(a *rules.Ambient) { a.ExcludeOutboundRanges = ranges },
+		func(s *rules.Sidecar) { s.ExcludeOutboundRanges = ranges })
 }
 
 // lineWith returns the first line of a text that has all the words.
@@ -50,9 +51,9 @@ func lineWith(t *testing.T, text string, words ...string) string {
 }
 
 func TestAnyEditOfOurTableIsHealed(t *testing.T) {
-	s := newSubject(t, newNode(t), redirect.Nftables, "sidecar")
+	s := newSubject(t, newNode(t), rules.Nftables, "sidecar")
 	s.excludeTwoRanges()
-	s.apply(redirect.Missing)
+	s.apply(rules.Missing)
 	whole := netState(t, s.NS)
 
 	const table, chain = "inet istio-cni", "inet istio-cni nat-output"
@@ -73,18 +74,18 @@ func TestAnyEditOfOurTableIsHealed(t *testing.T) {
 		"a table's lookalike": "delete table " + table + "; add table " + table,
 	} {
 		s.nft(damage)
-		s.heal(name, redirect.Changed, whole)
+		s.heal(name, rules.Changed, whole)
 	}
 	s.nft("flush ruleset")
-	s.heal("no table", redirect.Missing, whole)
+	s.heal("no table", rules.Missing, whole)
 	s.expectCaptured()
 }
 
 func TestAnyEditOfOurChainsIsHealed(t *testing.T) {
-	flavours := map[string]redirect.Backend{"nft": redirect.IptablesNft, "legacy": redirect.IptablesLegacy}
-	subtests(t, flavours, func(t *testing.T, n *Node, backend redirect.Backend) {
+	flavours := map[string]rules.Backend{"nft": rules.IptablesNft, "legacy": rules.IptablesLegacy}
+	subtests(t, flavours, func(t *testing.T, n *Node, backend rules.Backend) {
 		s := newSubject(t, n, backend, "sidecar")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		whole := netState(t, s.NS)
 		for _, damage := range []string{
 			"-t nat -I ISTIO_OUTPUT -j RETURN",
@@ -96,14 +97,14 @@ func TestAnyEditOfOurChainsIsHealed(t *testing.T) {
 			"-t raw -F",
 		} {
 			s.iptables(damage)
-			s.heal(damage, redirect.Changed, whole)
+			s.heal(damage, rules.Changed, whole)
 		}
 
 		flood := "*nat\n" + strings.Repeat("-I ISTIO_OUTPUT -j RETURN\n", 3000) + "COMMIT\n"
 		Run(t, s.NS, flood, string(backend)+"-restore", "--wait", "--noflush")
-		s.heal("a flood", redirect.Changed, whole)
+		s.heal("a flood", rules.Changed, whole)
 
-		if backend == redirect.IptablesNft {
+		if backend == rules.IptablesNft {
 			for _, damage := range []string{
 				"insert rule ip nat ISTIO_OUTPUT ct original ip daddr 10.96.0.10 accept",
 				"add table ip nat { flags dormant; }",
@@ -112,7 +113,7 @@ func TestAnyEditOfOurChainsIsHealed(t *testing.T) {
 			} {
 				s.nft(damage)
 				s.expectCaptures(false)
-				s.apply(redirect.Changed)
+				s.apply(rules.Changed)
 				s.expectCaptured()
 			}
 		}
@@ -130,20 +131,20 @@ var nativeRules = map[string]string{
 
 func TestRulesThatIptablesCannotPrintAreNoDamage(t *testing.T) {
 	subtests(t, nativeRules, func(t *testing.T, n *Node, chain string) {
-		s, host := probedSubject(t, n, redirect.IptablesNft)
-		applyHost(t, host, redirect.Missing)
+		s, host := probedSubject(t, n, rules.IptablesNft)
+		applyHost(t, host, rules.Missing)
 		s.nft("table ip nat { " + chain + "; }")
 		before := netState(t, s.NS)
-		s.apply(redirect.InPlace)
+		s.apply(rules.InPlace)
 		s.expectState(before)
-		Must(t, Expect(s.kernel.Facts().OwnNAT, "the pod's rule is not reported"))
+		Must(t, Expect(s.kernel.State().OwnNAT, "the pod's rule is not reported"))
 
 		s.nft("insert rule ip nat ISTIO_OUTPUT ct original ip daddr 10.96.0.10 accept")
-		s.heal("an edit beside them", redirect.Changed, before)
+		s.heal("an edit beside them", rules.Changed, before)
 
 		traffic := watchTraffic(t, s.Pod, Ambient)
-		s.kernel.Backend = redirect.Nftables
-		s.apply(redirect.Foreign)
+		s.kernel.Backend = rules.Nftables
+		s.apply(rules.Foreign)
 		traffic.end()
 		s.remove()
 		s.expectFree()
@@ -154,13 +155,13 @@ func TestRulesThatIptablesCannotPrintAreNoDamage(t *testing.T) {
 
 func TestTakeoverBesideRulesThatIptablesCannotPrint(t *testing.T) {
 	subtests(t, nativeRules, func(t *testing.T, n *Node, chain string) {
-		for _, backend := range []redirect.Backend{redirect.Nftables, redirect.IptablesNft} {
+		for _, backend := range []rules.Backend{rules.Nftables, rules.IptablesNft} {
 			for _, mode := range captureModes {
 				s := newSubject(t, n, backend, mode)
-				s.programAsIstio(redirect.IptablesNft)
+				s.programAsIstio(rules.IptablesNft)
 				s.nft("table ip nat { " + chain + "; }")
 				s.expectCaptures(true)
-				s.apply(redirect.Foreign)
+				s.apply(rules.Foreign)
 				s.expectCaptured()
 				left := netState(t, s.NS)
 				Must(t, Expect(!strings.Contains(left, "ISTIO_REDIRECT"), "the pod has\n%s", left))
@@ -171,13 +172,13 @@ func TestTakeoverBesideRulesThatIptablesCannotPrint(t *testing.T) {
 
 func TestANATRuleThatThePodAppendsDoesNotBeatCapture(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
-		s.apply(redirect.Missing)
-		Must(t, Expect(!s.kernel.Facts().OwnNAT, "our own rules count as the pod's"))
+		s.apply(rules.Missing)
+		Must(t, Expect(!s.kernel.State().OwnNAT, "our own rules count as the pod's"))
 
 		s.iptables("-t nat -A OUTPUT -d {service} -p tcp -j DNAT --to-destination {external}")
 		s.expectCaptured()
-		s.apply(redirect.InPlace)
-		Must(t, Expect(s.kernel.Facts().OwnNAT, "the pod's rule is not reported"))
+		s.apply(rules.InPlace)
+		Must(t, Expect(s.kernel.State().OwnNAT, "the pod's rule is not reported"))
 
 		s.remove()
 		s.iptables("-t nat -C OUTPUT -d {service} -p tcp -j DNAT --to-destination {external}")
@@ -185,28 +186,28 @@ func TestANATRuleThatThePodAppendsDoesNotBeatCapture(t *testing.T) {
 }
 
 func TestNoNATChainOfThePodsRunsBeforeOurs(t *testing.T) {
-	s := newSubject(t, newNode(t), redirect.Nftables, "ambient")
-	s.apply(redirect.Missing)
+	s := newSubject(t, newNode(t), rules.Nftables, "ambient")
+	s.apply(rules.Missing)
 	addChain := func(priority int) {
 		s.nft(fmt.Sprintf("table inet own { chain out%d { type nat hook output priority %d; "+
 			"oifname eth0 tcp dport 80 redirect to 8080; }; }", -priority, priority))
 	}
 	addChain(-198)
-	s.apply(redirect.InPlace)
+	s.apply(rules.InPlace)
 	s.expectCaptured()
-	Must(t, Expect(s.kernel.Facts().OwnNAT, "the pod's chain is not reported"))
+	Must(t, Expect(s.kernel.State().OwnNAT, "the pod's chain is not reported"))
 
 	// The kernel allows no earlier priority than ours, and of two equals the younger runs first.
 	addChain(-199)
 	s.expect(verdicts{"app tcp service:80": "direct"})
 	drift, err := s.kernel.Apply(t.Context(), s.capture)
-	Must(t, errors.Join(err, Expect(drift == redirect.Changed, "the drift is %q", drift)))
+	Must(t, errors.Join(err, Expect(drift == rules.Changed, "the drift is %q", drift)))
 	s.expectCaptured()
-	s.check(redirect.InPlace)
+	s.check(rules.InPlace)
 }
 
 // programAsIstio gives a subject what Istio leaves in an IPv4 pod of its mode.
-func (s *subject) programAsIstio(backend redirect.Backend) {
+func (s *subject) programAsIstio(backend rules.Backend) {
 	state := map[string]string{"ambient": "ambient-pod", "sidecar": "sidecar-pod", "tproxy": "sidecar-tproxy-dns-pod"}
 	asIstio(s.t, s.NS, string(backend), state[s.mode], s.Pod)
 	switch s.mode {
@@ -216,7 +217,7 @@ func (s *subject) programAsIstio(backend redirect.Backend) {
 		ip(s.t, s.NS, "rule add fwmark 1337 lookup 133", "route add local default dev lo table 133")
 	}
 	s.IPs = s.IPs[:1]
-	s.edit(func(a *redirect.Ambient) { a.IPv6 = false }, func(s *redirect.Sidecar) { s.DualStack = false })
+	s.edit(func(a *rules.Ambient) { a.IPv6 = false }, func(s *rules.Sidecar) { s.DualStack = false })
 }
 
 func TestTakeoverRemovesAllOfIstios(t *testing.T) {
@@ -226,9 +227,9 @@ func TestTakeoverRemovesAllOfIstios(t *testing.T) {
 			pristine := netState(t, s.NS)
 			s.programAsIstio(kernelBackends[way[0]])
 			s.expectCaptures(true)
-			s.apply(redirect.Foreign)
+			s.apply(rules.Foreign)
 			s.expectCaptured()
-			Must(t, Expect(!s.kernel.Facts().OwnNAT, "%s: Istio's rules count as the pod's", mode))
+			Must(t, Expect(!s.kernel.State().OwnNAT, "%s: Istio's rules count as the pod's", mode))
 			s.remove()
 			s.expectState(pristine)
 		}
@@ -242,7 +243,7 @@ func TestTakeoverKeepsAnExemptionThatThePodPutFirst(t *testing.T) {
 			s := newSubject(t, n, kernelBackends[way[1]], mode)
 			s.programAsIstio(istios)
 			wantBackend, wantVerdict := istios, "direct"
-			if istios == redirect.Nftables {
+			if istios == rules.Nftables {
 				// No rule in iptables exempts anything from a table of Istio's, either.
 				wantBackend, wantVerdict = s.kernel.Backend, "15001"
 			}
@@ -250,16 +251,16 @@ func TestTakeoverKeepsAnExemptionThatThePodPutFirst(t *testing.T) {
 			Run(t, s.NS, "", program, "--wait", "-t", "nat", "-I", "OUTPUT", "-d", "192.0.2.7", "-j", "RETURN")
 			s.expect(verdicts{"app tcp external:80": wantVerdict})
 
-			s.apply(redirect.Foreign)
+			s.apply(rules.Foreign)
 			s.expect(verdicts{"app tcp external:80": wantVerdict})
 			s.expectCaptured()
-			facts := s.kernel.Facts()
+			facts := s.kernel.State()
 			Must(t, Expect(facts.Backend == wantBackend && facts.OwnNAT, "%s: the facts are %+v", mode, facts))
 
 			// With its exemption gone, the pod moves to the node's back end, and that is no damage.
 			Run(t, s.NS, "", program, "--wait", "-t", "nat", "-D", "OUTPUT", "-d", "192.0.2.7", "-j", "RETURN")
 			if wantBackend != s.kernel.Backend {
-				s.apply(redirect.Outdated)
+				s.apply(rules.Outdated)
 			}
 			s.expect(verdicts{"app tcp external:80": "15001"})
 		}
@@ -267,16 +268,16 @@ func TestTakeoverKeepsAnExemptionThatThePodPutFirst(t *testing.T) {
 }
 
 func TestTheTrialPassesOnEachBackend(t *testing.T) {
-	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend redirect.Backend) {
+	subtests(t, kernelBackends, func(t *testing.T, n *Node, backend rules.Backend) {
 		before := netState(t, n.NS)
-		got, why := backend.Preference().Choose(t.Context(), n.NS)
+		got, why := redirect.Choose(t.Context(), backend.Preference(), n.NS)
 		Must(t, Expect(got == backend, "chose %s, because %s", got, why))
-		got, why = redirect.Preference{}.Choose(t.Context(), n.NS)
-		Must(t, Expect(got == redirect.Nftables, "with no preference, chose %s, because %s", got, why))
+		got, why = redirect.Choose(t.Context(), rules.Preference{}, n.NS)
+		Must(t, Expect(got == rules.Nftables, "with no preference, chose %s, because %s", got, why))
 		Must(t, redirect.TryAll(t.Context(), backend))
 
 		err := redirect.TryProtection(t.Context(), backend)
-		Must(t, Expect((err == nil) == (backend == redirect.Nftables), "the trial of protection says: %v", err))
+		Must(t, Expect((err == nil) == (backend == rules.Nftables), "the trial of protection says: %v", err))
 		Must(t, Expect(netState(t, n.NS) == before, "a trial changed the node"))
 	})
 }
@@ -284,11 +285,11 @@ func TestTheTrialPassesOnEachBackend(t *testing.T) {
 func TestADumpShowsTheRulesAndStaysSmall(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		s.excludeTwoRanges()
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		dump, err := s.kernel.Dump(t.Context())
 		Must(t, errors.Join(err, contains(dump, "# "+string(s.kernel.Backend), "in the ambient mesh", "table 1337")))
 		values := []string{"15001", "100.65.0.0"}
-		if s.kernel.Backend == redirect.Nftables {
+		if s.kernel.Backend == rules.Nftables {
 			values = []string{"[immediate 3a99] [redir]", "64410000, end false"}
 		}
 		Must(t, contains(dump, values...))
@@ -310,13 +311,13 @@ func TestStatusNamesAMangleRuleThatThePodPutsAheadOfTProxy(t *testing.T) {
 }
 
 func TestALineBreakInAPodsCommentStaysText(t *testing.T) {
-	flavours := map[string]redirect.Backend{"nft": redirect.IptablesNft, "legacy": redirect.IptablesLegacy}
-	subtests(t, flavours, func(t *testing.T, n *Node, backend redirect.Backend) {
+	flavours := map[string]rules.Backend{"nft": rules.IptablesNft, "legacy": rules.IptablesLegacy}
+	subtests(t, flavours, func(t *testing.T, n *Node, backend rules.Backend) {
 		s := newSubject(t, n, backend, "ambient")
-		s.apply(redirect.Missing)
+		s.apply(rules.Missing)
 		Run(t, s.NS, "", string(backend), "--wait", "-t", "nat", "-A", "OUTPUT",
 			"-m", "comment", "--comment", "a \"note\n-A ISTIO_OUTPUT -j RETURN\n*raw\n\\", "-j", "RETURN")
-		s.apply(redirect.InPlace)
+		s.apply(rules.InPlace)
 		s.expectCaptured()
 	})
 }

@@ -9,7 +9,6 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/injection"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/rules"
 )
 
@@ -39,7 +38,7 @@ func (d Draft) Explain(conn *rules.Connection) End {
 	switch class := d.Pod.Spec.RuntimeClassName; {
 	case err != nil:
 		pod.Problem = "the pod would not start: " + strings.ReplaceAll(err.Error(), "\n", "; ")
-	case plan.Mode != mesh.None && decide.IsSandboxedRuntime(class):
+	case plan.Mode != mesh.None && mesh.IsSandboxedRuntime(class):
 		pod.State = agentapi.Uncaptured
 		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
 	}

@@ -10,7 +10,6 @@ import (
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/injection"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/nodeagent/decide"
 )
 
 // checkPods returns how many would be in the mesh.
@@ -85,7 +84,7 @@ func (c *checker) checkNodeUsers(pod *cluster.Pod) {
 }
 
 func (c *checker) checkSandbox(pod *cluster.Pod) {
-	if decide.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
+	if mesh.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
 		c.differences.addPod(pod, "sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
 			", whose own network stack neither agent's rules reach. Ours would report it as not captured.",
 			"Use another runtime class, or take the pod out of the mesh.")

@@ -11,7 +11,6 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/survey"
-	"istio-cni/pkg/nodeagent/decide"
 )
 
 // Result is the answer.
@@ -73,8 +72,8 @@ func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
 
 // checkRepository warns that an agent knows a rollback only by a change of the image's repository.
 func (c *checker) checkRepository(current, next string) {
-	if decide.Repository(current) == decide.Repository(next) {
-		c.differences.add("rollback", "Both images are in the repository "+decide.Repository(next)+
+	if agentapi.ImageRepository(current) == agentapi.ImageRepository(next) {
+		c.differences.add("rollback", "Both images are in the repository "+agentapi.ImageRepository(next)+
 			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
 			"Push the image to a repository that holds no image of Istio's.")
 	}

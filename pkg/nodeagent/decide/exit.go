@@ -2,7 +2,8 @@ package decide
 
 import (
 	"fmt"
-	"strings"
+
+	"istio-cni/pkg/agentapi"
 )
 
 // DaemonSet is what the API server says of the agent's DaemonSet.
@@ -84,7 +85,7 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 		TokenRefused: "the agent's service account is gone",
 	}[daemonSet.State]
 
-	next, own := Repository(daemonSet.Image), Repository(f.OwnImage)
+	next, own := agentapi.ImageRepository(daemonSet.Image), agentapi.ImageRepository(f.OwnImage)
 	switch {
 	case f.Displaced:
 		return Stay, "another agent has taken over"
@@ -96,13 +97,4 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 		return Uninstall, "AMBIENT_DISABLE_SAFE_UPGRADE is true"
 	}
 	return Stay, "another agent will follow"
-}
-
-// Repository returns an image's name without its tag and digest. A registry's port is no tag.
-func Repository(image string) string {
-	image, _, _ = strings.Cut(image, "@")
-	if colon := strings.LastIndex(image, ":"); colon > strings.LastIndex(image, "/") {
-		return image[:colon]
-	}
-	return image
 }

@@ -11,6 +11,7 @@ import (
 
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/netns"
+	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/rules"
 )
 
@@ -46,7 +47,7 @@ func TryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (
 		})
 	}
 	for i, trial := range trials {
-		trial.Err = backend.Try(ctx, trial.capture)
+		trial.Err = redirect.Try(ctx, backend, trial.capture)
 		if trial.Err == nil {
 			continue
 		}

@@ -151,7 +151,7 @@ func (n Nft) list(ctx context.Context, l *listing, f rules.Family) error {
 }
 
 // NftWorks asks iptables-nft for a chain of the host's, to learn whether the program and the kernel agree.
-func NftWorks(ctx context.Context, host rules.Namespace) error {
+func NftWorks(ctx context.Context, host *netns.NS) error {
 	_, noRestore := Find(ctx, rules.IptablesNft, rules.IPv4, "-restore")
 	_, err := listChains(ctx, host, rules.IPv4, rules.NATPost.Builtin())
 	return errors.Join(noRestore, err)
@@ -162,7 +162,7 @@ var listers sync.Map
 
 // listChains lists chains of the nat table. go-iptables takes no context, so it runs in a goroutine,
 // which ends when the program does. This flavour waits for no lock.
-func listChains(ctx context.Context, ns rules.Namespace, f rules.Family, chains ...string) ([]string, error) {
+func listChains(ctx context.Context, ns *netns.NS, f rules.Family, chains ...string) ([]string, error) {
 	path, err := Find(ctx, rules.IptablesNft, f, "")
 	if err != nil {
 		return nil, err
