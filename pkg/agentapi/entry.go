@@ -34,6 +34,7 @@ type ConfigEntry struct {
 	Selectors         []mesh.Selector `json:"enablement_selectors,omitzero"`
 	ExcludeNamespaces []string        `json:"exclude_namespaces,omitempty"`
 	PodNamespace      string          `json:"pod_namespace"`
+	IPv6Primary       bool            `json:"ipv6_primary,omitempty"`
 	rules.Preference
 	// Copy marks the file as our own copy of the primary config, whatever its name.
 	Copy bool `json:"istio_owned_copy,omitempty"`

@@ -32,6 +32,8 @@ type Settings struct {
 	DNSCapture bool
 	IPv6       bool
 	Probe      rules.ProbeSource
+	// IPv6Primary says that the cluster's Services have IPv6 addresses by default.
+	IPv6Primary bool
 	// PodExclusions lets an ambient pod's annotations exclude traffic from capture.
 	PodExclusions bool
 }

@@ -57,6 +57,9 @@ func Run(ctx context.Context, set *settings.Settings) error {
 	log := set.Log.LoggerTo(io.MultiWriter(recent, os.Stderr))
 	klog.SetSlogLogger(log)
 	set.Mesh.OwnNamespace = set.Namespace
+	// The API server's Service always has the cluster's primary family.
+	apiService, _ := netip.ParseAddr(os.Getenv("KUBERNETES_SERVICE_HOST"))
+	set.Mesh.IPv6Primary = apiService.Is6()
 
 	node, err := openNode(ctx, set)
 	if err != nil {
@@ -224,6 +227,7 @@ func newInstaller(log *slog.Logger, node *node, api *kube.Client, m *metrics) *i
 		Ambient:           set.Mesh.Ambient,
 		Selectors:         set.Mesh.Selectors,
 		ExcludeNamespaces: set.Mesh.ExcludeNamespaces,
+		IPv6Primary:       set.Mesh.IPv6Primary,
 		Preference:        node.pluginPreference(),
 	}, log)
 	installer.Count = func(result string) { m.installs.WithLabelValues(result).Inc() }

@@ -75,7 +75,7 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 
 	entry := record.Record{
 		Sandbox:        c.Sandbox,
-		Sidecar:        fixedSidecar(ctx, c, plan.Capture, trigger),
+		Sidecar:        s.fixedSidecar(ctx, c, plan.Capture, trigger),
 		Ambient:        plan.Mode == mesh.Ambient,
 		AmbientCapture: plan.Capture.Ambient,
 		Writer:         agentapi.Version,
@@ -94,8 +94,10 @@ func (s *server) admit(ctx context.Context, p *pod, c *call, trigger decide.Trig
 }
 
 // fixedSidecar returns the sidecar capture that the call's sandbox keeps for life, or nil.
-func fixedSidecar(ctx context.Context, c *call, planned rules.Capture, trigger decide.Trigger) *rules.Sidecar {
-	fixed := redirect.ForNewSandbox(c.ns, planned, c.Sandbox.IPs)
+func (s *server) fixedSidecar(
+	ctx context.Context, c *call, planned rules.Capture, trigger decide.Trigger,
+) *rules.Sidecar {
+	fixed := redirect.ForNewSandbox(c.ns, planned, c.Sandbox.IPs, s.reconciler.settings.IPv6Primary)
 	if fixed.ResetsIPv6() && trigger == decide.Gate {
 		// The gate also sees a container restart in a running pod, which keeps the rules that it has.
 		if captures, _ := (&redirect.Pod{NS: c.ns}).Captures(ctx, planned); captures {

@@ -65,7 +65,7 @@ func (c *call) addAlone(ns *netns.NS, noAgent error) error {
 			"%s is an ambient pod, which needs the agent. Check the %s pod on this node (%v)",
 			c.podName(), agentapi.DaemonSetName, noAgent)
 	case mesh.Sidecar:
-		plan.Capture = redirect.ForNewSandbox(ns, plan.Capture, c.sandbox.IPs)
+		plan.Capture = redirect.ForNewSandbox(ns, plan.Capture, c.sandbox.IPs, c.IPv6Primary)
 		if err := c.program(ns, plan.Capture); err != nil {
 			return err
 		}

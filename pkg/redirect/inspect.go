@@ -29,7 +29,8 @@ func (p *Pod) HasAmbientRouting() (found bool, err error) {
 }
 
 // ForNewSandbox returns c with what the sandbox's addresses decide, as rules.Capture.ForSandbox says.
-func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr) rules.Capture {
+// In a cluster whose primary family is IPv6 nothing is reset, in whatever order a CNI lists a pod's addresses.
+func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr, ipv6Primary bool) rules.Capture {
 	if c.Sidecar == nil || c.Sidecar.DualStack {
 		return c
 	}
@@ -42,7 +43,11 @@ func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr) rules.C
 		}
 		return err
 	})
-	return c.ForSandbox(assigned, byInterface)
+	fixed := c.ForSandbox(assigned, byInterface)
+	if fixed.ResetsIPv6() && ipv6Primary {
+		return c
+	}
+	return fixed
 }
 
 // reader returns a Keeper for looking, which leaves the Pod's own as it is. Any back end can look at all.

@@ -17,7 +17,7 @@ func TestIPv6ThatASidecarCannotTakeIsReset(t *testing.T) {
 			c.ExcludeOutboundPorts = []rules.PortRange{{First: 3306, Last: 3306}}
 			c.ExcludeInboundPorts = []rules.PortRange{{First: 9090, Last: 9090}}
 		})
-		s.capture = redirect.ForNewSandbox(s.NS, s.capture, s.IPs)
+		s.capture = redirect.ForNewSandbox(s.NS, s.capture, s.IPs, false)
 		s.apply(rules.Missing)
 		captures, err := s.kernel.Captures(t.Context(), s.capture)
 		Must(t, errors.Join(err, Expect(captures, "the pod does not count as captured")))
@@ -88,4 +88,15 @@ func TestASandboxKeepsWhatItsAddressesDecidedAtAdd(t *testing.T) {
 			Must(t, errors.Join(landsInIPv6(pod, verdict), Expect(pod == older || events == "[]", "%s has %s", pod, events)))
 		}
 	})
+}
+
+// A CNI may list IPv4 first there, and a reset would cut the pod off from every Service.
+func TestNoSidecarIsResetInAClusterWhosePrimaryFamilyIsIPv6(t *testing.T) {
+	n := newNode(t)
+	pod := n.NewPod(n.Namespace(false), Spec{Sidecar: true, Families: dualStack})
+	planned := rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true}}
+	for _, ipv6Primary := range []bool{false, true} {
+		resets := redirect.ForNewSandbox(pod.NS, planned, pod.IPs, ipv6Primary).ResetsIPv6()
+		Must(t, Expect(resets != ipv6Primary, "with IPv6 primary: %v, it resets: %v", ipv6Primary, resets))
+	}
 }
