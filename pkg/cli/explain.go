@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/journey"
+	"istio-cni/pkg/cli/explain"
 	"istio-cni/pkg/cli/manifest"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
@@ -122,7 +122,7 @@ func (e *Explainer) Pod(pod agentapi.Explanation, node *agentapi.NodeStatus) err
 	if err != nil {
 		return err
 	}
-	return e.print([]journey.End{journey.Explain(pod, conn).On(node)})
+	return e.print([]explain.End{explain.NewEnd(pod, conn).On(node)})
 }
 
 // Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
@@ -138,10 +138,10 @@ func (e *Explainer) Manifests(namespace string) error {
 	if err != nil {
 		return err
 	}
-	var ends []journey.End
+	var ends []explain.End
 	for _, pod := range contents.Pods {
 		pod.Namespace = cmp.Or(pod.Namespace, namespace)
-		draft := journey.Draft{Pod: pod.Pod, Template: pod.Template, Settings: e.mesh}
+		draft := explain.Draft{Pod: pod.Pod, Template: pod.Template, Settings: e.mesh}
 		draft.NamespaceLabels = e.labelsOf(pod.Namespace, contents)
 		draft.Addresses, err = e.addressesOf(pod)
 		if err != nil {
@@ -202,7 +202,7 @@ func (e *Explainer) addressesOf(pod manifest.Pod) (addrs []netip.Addr, err error
 	return addrs, nil
 }
 
-func (e *Explainer) print(ends []journey.End) error {
+func (e *Explainer) print(ends []explain.End) error {
 	texts := make([]string, len(ends))
 	for i, end := range ends {
 		text, err := rulesOf(end, e.Output.Format)
@@ -217,12 +217,12 @@ func (e *Explainer) print(ends []journey.End) error {
 			e.writePod(p, end, texts[i])
 		}
 	}
-	healthy := !slices.ContainsFunc(ends, func(end journey.End) bool { return !end.Healthy() })
+	healthy := !slices.ContainsFunc(ends, func(end explain.End) bool { return !end.Healthy() })
 	return e.Output.Print(e.cmd, Answer{Value: ends, Write: write, Healthy: healthy})
 }
 
 // rulesOf spells a pod's rules in an output format.
-func rulesOf(end journey.End, format string) (string, error) {
+func rulesOf(end explain.End, format string) (string, error) {
 	switch {
 	case format == "nftables":
 		return end.Capture.Nftables(end.Addresses), nil
@@ -238,7 +238,7 @@ func rulesOf(end journey.End, format string) (string, error) {
 	return end.Capture.Words(end.Addresses), nil
 }
 
-func (e *Explainer) writePod(p *Page, end journey.End, rules string) {
+func (e *Explainer) writePod(p *Page, end explain.End, rules string) {
 	name := end.Namespace + "/" + end.Name
 	if e.Output.Format != "text" {
 		p.Line("# %q: %s", name, strings.TrimSpace(string(end.Mode)+" "+end.Problem))
@@ -257,7 +257,7 @@ func (e *Explainer) writePod(p *Page, end journey.End, rules string) {
 }
 
 // WriteEnd adds the fields that describe a pod, but for its name.
-func WriteEnd(p *Page, end journey.End) {
+func WriteEnd(p *Page, end explain.End) {
 	p.Field("Template", end.Template)
 	p.Field("Mode", string(end.Mode))
 	p.Field("Because", end.Reason)
@@ -273,14 +273,14 @@ func WriteEnd(p *Page, end journey.End) {
 
 var landings = map[uint16]string{
 	0:                    "its target, directly",
-	journey.OutboundPort: "15001, the proxy's outbound port",
-	journey.InboundPort:  "15006, the proxy's inbound port",
-	journey.DNSPort:      "15053, the proxy's DNS port",
+	explain.OutboundPort: "15001, the proxy's outbound port",
+	explain.InboundPort:  "15006, the proxy's inbound port",
+	explain.DNSPort:      "15053, the proxy's DNS port",
 	rules.ResetPort:      "nothing: the connection is reset",
 }
 
 // LandsOn is the label of a pod's verdict, which says how sure that is.
-func LandsOn(end journey.End) string {
+func LandsOn(end explain.End) string {
 	if end.Certain() {
 		return "Lands on"
 	}
@@ -288,7 +288,7 @@ func LandsOn(end journey.End) string {
 }
 
 // WriteLanding adds the fields that say where the traced connection lands, if there is one.
-func WriteLanding(p *Page, end journey.End) {
+func WriteLanding(p *Page, end explain.End) {
 	if end.Connection == nil {
 		return
 	}

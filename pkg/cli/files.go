@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"istio-cni/pkg/cli/manifest"
-	"istio-cni/pkg/cli/untrusted"
 )
 
 const stdin = "-"
@@ -40,7 +39,7 @@ func readFiles(cmd *cobra.Command, names []string) ([]file, error) {
 				return nil, err
 			}
 			for _, doubt := range manifest.Doubts(text) {
-				cmd.PrintErrln(untrusted.Line("warning: " + title(path) + ": " + doubt))
+				cmd.PrintErrln(EscapeLine("warning: " + title(path) + ": " + doubt))
 			}
 			files = append(files, file{name: title(path), text: text})
 		}

@@ -12,7 +12,6 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/survey"
 	"istio-cni/pkg/settings"
 )
 
@@ -79,7 +78,7 @@ func nodeStatus(ask Ask) *cobra.Command {
 		if node == nil {
 			return errEmptyReply
 		}
-		healthy := survey.NodeProblem(node) == ""
+		healthy := cluster.NodeProblem(node) == ""
 		for _, pod := range node.Pods {
 			healthy = healthy && pod.State.Healthy()
 		}
@@ -220,8 +219,8 @@ func nodeReport(ask Ask) *cobra.Command {
 		if reply.History == nil {
 			return errEmptyReply
 		}
-		answers := []survey.Answer{{Node: reply.History.Node, Reply: reply}}
-		return reporter.Print(survey.NewReport(&cluster.Snapshot{}, answers, "", reporter.Period()))
+		answers := []cluster.Answer{{Node: reply.History.Node, Reply: reply}}
+		return reporter.Print(cluster.NewReport(&cluster.Snapshot{}, answers, "", reporter.Period()))
 	}
 	return cmd
 }

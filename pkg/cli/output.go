@@ -1,7 +1,7 @@
 // Package cli holds the subcommands of install-cni, and what the kubectl plugin shares with them:
 // the reading of manifests, the way that answers are printed, and the exit status.
 //
-// All that a command prints goes through a Page or through untrusted.JSON, which spell out control characters.
+// All that a command prints goes through a Page or through EscapedJSON, which spell out control characters.
 package cli
 
 import (
@@ -13,8 +13,6 @@ import (
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
-
-	"istio-cni/pkg/cli/untrusted"
 )
 
 // ErrUnhealthy means that a command has printed its answer, and that the answer is bad news.
@@ -31,7 +29,7 @@ func Execute(root *cobra.Command) int {
 	case errors.Is(err, ErrUnhealthy):
 		return 1
 	}
-	root.PrintErrf("%s: %v\n", root.DisplayName(), untrusted.Error(err))
+	root.PrintErrf("%s: %v\n", root.DisplayName(), escapeError(err))
 	return 2
 }
 
@@ -90,7 +88,7 @@ func (o *Output) Print(cmd *cobra.Command, answer Answer) error {
 
 func (o *Output) render(answer Answer) ([]byte, error) {
 	if o.Format == JSON {
-		return untrusted.JSON(answer.Value)
+		return EscapedJSON(answer.Value)
 	}
 	var page Page
 	answer.Write(&page)
@@ -108,7 +106,7 @@ type Page struct {
 func (p *Page) Row(cells ...any) {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
-		texts[i] = untrusted.Line(fmt.Sprint(cell))
+		texts[i] = EscapeLine(fmt.Sprint(cell))
 	}
 	p.rows.WriteString(strings.Join(texts, "\t") + "\n")
 }
@@ -124,7 +122,7 @@ func (p *Page) Field(label string, values ...string) {
 
 // Line adds a line that is part of no table.
 func (p *Page) Line(format string, args ...any) {
-	p.Block(untrusted.Line(fmt.Sprintf(format, args...)) + "\n")
+	p.Block(EscapeLine(fmt.Sprintf(format, args...)) + "\n")
 }
 
 // Gap adds an empty line, unless the page is empty.
@@ -137,7 +135,7 @@ func (p *Page) Gap() {
 // Block adds text that has a layout of its own.
 func (p *Page) Block(text string) {
 	p.closeTable()
-	p.text.WriteString(untrusted.Lines(text))
+	p.text.WriteString(EscapeLines(text))
 }
 
 // Bytes returns the finished page.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 // A Reporter is the part of the report command that both programs share.
@@ -43,10 +43,10 @@ func (r *Reporter) setSince(text string) error {
 }
 
 // Period returns the time that was asked for, which ends at this call.
-func (r *Reporter) Period() survey.Period { return survey.Last(r.since, time.Now()) }
+func (r *Reporter) Period() cluster.Period { return cluster.Last(r.since, time.Now()) }
 
 // Print writes the report, and returns ErrUnhealthy unless it is clean.
-func (r *Reporter) Print(report survey.Report) error {
+func (r *Reporter) Print(report cluster.Report) error {
 	write := func(p *Page) {
 		writeWitnesses(p, report.Nodes)
 		writeRecords(p, report.Pods)
@@ -64,7 +64,7 @@ func timestamp(t time.Time) string {
 	return t.UTC().Format(time.RFC3339)
 }
 
-func writeWitnesses(p *Page, nodes []survey.Witness) {
+func writeWitnesses(p *Page, nodes []cluster.Witness) {
 	p.Row("NODE", "VOUCHES SINCE", "NOTES")
 	for _, node := range nodes {
 		var notes []string
@@ -80,7 +80,7 @@ func writeWitnesses(p *Page, nodes []survey.Witness) {
 	}
 }
 
-func writeRecords(p *Page, pods []survey.PodRecord) {
+func writeRecords(p *Page, pods []cluster.PodRecord) {
 	if len(pods) == 0 {
 		return
 	}
@@ -97,7 +97,7 @@ func writeRecords(p *Page, pods []survey.PodRecord) {
 			notes = append(notes, pod.Problem)
 		}
 		if pod.EarlierGaps > 0 {
-			notes = append(notes, "no details are kept of "+survey.Count(pod.EarlierGaps, "earlier gap"))
+			notes = append(notes, "no details are kept of "+cluster.Count(pod.EarlierGaps, "earlier gap"))
 		}
 		notes = append(notes, qualifications(pod.PodStatus)...)
 		p.Row(pod.Namespace+"/"+pod.Name, pod.Node, pod.Mode, state, timestamp(pod.CapturedSince),
@@ -105,8 +105,8 @@ func writeRecords(p *Page, pods []survey.PodRecord) {
 	}
 }
 
-func writeGaps(p *Page, pods []survey.PodRecord) {
-	if !slices.ContainsFunc(pods, func(pod survey.PodRecord) bool { return len(pod.Gaps) > 0 }) {
+func writeGaps(p *Page, pods []cluster.PodRecord) {
+	if !slices.ContainsFunc(pods, func(pod cluster.PodRecord) bool { return len(pod.Gaps) > 0 }) {
 		return
 	}
 	p.Gap()
@@ -135,7 +135,7 @@ func seconds(count float64) string {
 	return fmt.Sprintf("%.1fms", count*1000)
 }
 
-func conclusion(report survey.Report) string {
+func conclusion(report cluster.Report) string {
 	var flawed, unvouched, absences int
 	for _, pod := range report.Pods {
 		if pod.Flawed() {
@@ -148,13 +148,13 @@ func conclusion(report survey.Report) string {
 			unvouched++
 		}
 	}
-	pods := survey.Count(len(report.Pods), "mesh pod")
+	pods := cluster.Count(len(report.Pods), "mesh pod")
 	text := fmt.Sprintf("No gap was seen in %s, in the time that each node vouches for.", pods)
 	if flawed > 0 {
 		text = fmt.Sprintf("With a gap, or not known to be captured: %d of %s.", flawed, pods)
 	}
 	if unvouched > 0 {
-		text += fmt.Sprintf(" %s cannot vouch for the whole period.", survey.Count(unvouched, "node"))
+		text += fmt.Sprintf(" %s cannot vouch for the whole period.", cluster.Count(unvouched, "node"))
 	}
 	if absences > 0 {
 		text += " A gap that began and ended while no agent watched would not show."

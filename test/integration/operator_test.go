@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -70,9 +70,9 @@ func TestReportKeepsItsGapsOverARestart(t *testing.T) {
 		says(n.Operator("report"), 0, flushed.String(), "No gap was seen in 2 mesh pods"),
 		says(n.Operator("report", "--since", "7d"), 1, "1 node cannot vouch for the whole period"),
 	))
-	read := func() (report survey.Report, pods map[string]survey.PodRecord) {
+	read := func() (report cluster.Report, pods map[string]cluster.PodRecord) {
 		Must(t, json.Unmarshal([]byte(n.Operator("report", "-o", "json").Stdout), &report))
-		pods = map[string]survey.PodRecord{}
+		pods = map[string]cluster.PodRecord{}
 		for _, pod := range report.Pods {
 			pods[pod.UID] = pod
 		}

@@ -13,8 +13,7 @@ import (
 // doctors are the packages whose findings a doctor prints.
 var doctors = []string{
 	module + "pkg/nodeagent/inspect",
-	module + "pkg/cli/intent",
-	module + "pkg/cli/survey",
+	module + "pkg/cli/cluster",
 	module + "pkg/install",
 }
 
@@ -66,7 +65,11 @@ func (tr *tree) checkNames(t *testing.T, p listed) (names []string) {
 		t.Fatal(err)
 	}
 
-	for _, file := range files {
+	for i, file := range files {
+		if strings.HasPrefix(p.GoFiles[i], "precheck") {
+			// docs/migration.md describes these.
+			continue
+		}
 		for node := range ast.Preorder(file) {
 			value := info.Types[checkNameIn(node, &info)].Value
 			if value != nil && value.Kind() == constant.String {

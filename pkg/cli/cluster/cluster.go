@@ -1,5 +1,11 @@
-// Package cluster holds what the kubectl plugin reads from the API server. The types have only the
-// fields that it needs, so that a large cluster fits in a laptop's memory.
+// Package cluster holds a snapshot of the cluster, and the checks on it. It does no input or output.
+//
+// The snapshot's types have only the fields that the checks need, so that a large cluster fits in a laptop's memory.
+// status.go, explain.go and report.go join the agents' answers with the snapshot. Their one rule is that whatever
+// no agent has confirmed is unknown, and never healthy.
+//
+// doctor_*.go hold doctor's cluster-wide checks, each of which has a section in docs/troubleshooting.md.
+// precheck*.go say what would change if our agent replaced Istio's, as docs/migration.md does for people.
 package cluster
 
 import (

@@ -1,17 +1,14 @@
-package cluster_test
+package cluster
 
 import (
 	"fmt"
 	"slices"
 	"testing"
 	"time"
-
-	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/cluster/clustertest"
 )
 
 func TestPodKeepsWhatIsNeeded(t *testing.T) {
-	pod := clustertest.Decode[cluster.Pod](t, `
+	pod := decode[Pod](t, `
 metadata:
   deletionTimestamp: "2026-01-02T12:00:00Z"
   annotations:
@@ -31,7 +28,7 @@ status: {phase: Running, podIPs: [{ip: 010.0.0.1}, {ip: "fd00::1"}]}`)
 }
 
 func TestTheNewestRunningAgentAnswersForItsNode(t *testing.T) {
-	pods := []*cluster.Pod{
+	pods := []*Pod{
 		{Phase: "Running", Created: time.Unix(1, 0)},
 		{Phase: "Running", Created: time.Unix(2, 0)},
 		{Phase: "Running", Created: time.Unix(3, 0), Terminating: true},
@@ -39,16 +36,16 @@ func TestTheNewestRunningAgentAnswersForItsNode(t *testing.T) {
 	}
 	want := pods[1]
 	for range 2 {
-		if got := cluster.AgentsByNode(pods)[""]; got != want {
+		if got := AgentsByNode(pods)[""]; got != want {
 			t.Errorf("it chooses %+v", got)
 		}
 		slices.Reverse(pods)
 	}
 }
 
-func installOf(t *testing.T, container string, config map[string]string) cluster.Install {
+func installOf(t *testing.T, container string, config map[string]string) Install {
 	text := `{spec: {template: {spec: {containers: [{name: other}, {name: install-cni, ` + container + `}]}}}}`
-	return cluster.NewInstall("mesh", clustertest.Decode[cluster.DaemonSet](t, text), config)
+	return NewInstall("mesh", decode[DaemonSet](t, text), config)
 }
 
 func TestSettingsAreReadInTheKubeletsOrder(t *testing.T) {
@@ -66,8 +63,8 @@ func TestSettingsAreReadInTheKubeletsOrder(t *testing.T) {
 }
 
 func TestSettingsThatCannotBeReadKeepLabelledPodsInTheMesh(t *testing.T) {
-	for _, install := range []cluster.Install{
-		cluster.NewInstall("mesh", nil, nil),
+	for _, install := range []Install{
+		NewInstall("mesh", nil, nil),
 		installOf(t, `envFrom: [{configMapRef: {name: istio-cni-config}}]`, nil),
 		installOf(t, `envFrom: [{secretRef: {name: more}}]`, map[string]string{}),
 	} {

@@ -126,3 +126,13 @@ func flagOf(flags *pflag.FlagSet, variable string) *pflag.Flag {
 	})
 	return found
 }
+
+// TaintsNewNodes reports whether the chart installed the policy that adds the start-up taint, for the
+// image that the DaemonSet has now.
+func (i *Install) TaintsNewNodes() bool {
+	if i.DaemonSet == nil {
+		return false
+	}
+	image := i.DaemonSet.Annotations[settings.TaintImageAnnotation]
+	return image != "" && image == i.DaemonSet.Container().Image
+}

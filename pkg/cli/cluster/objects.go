@@ -246,3 +246,15 @@ type EndpointSlice struct {
 		TargetRef  struct{ Kind, Namespace, Name string }
 	}
 }
+
+// Node is a node with its taints.
+type Node struct {
+	Metadata struct {
+		Name              string
+		CreationTimestamp time.Time
+	}
+	Spec struct{ Taints []Taint }
+}
+
+// Taint is one of a node's taints.
+type Taint struct{ Key, Value, Effect string }

@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/pkg/cli/untrusted"
+	"istio-cni/pkg/cli"
 )
 
 // archiveRoot is the one directory that unpacking makes.
@@ -41,11 +41,11 @@ func createArchive(path string, made time.Time) (*archive, error) {
 
 // addText also spells out control characters, since the file will be shown on a terminal.
 func (a *archive) addText(name, text string) error {
-	return a.add(name, []byte(untrusted.Lines(untrusted.Redact(text))))
+	return a.add(name, []byte(cli.EscapeLines(cli.Redact(text))))
 }
 
 func (a *archive) addJSON(name string, value any) error {
-	data, err := untrusted.RedactedJSON(value)
+	data, err := cli.RedactedJSON(value)
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,6 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/survey"
 )
 
 // atOnce is how many agents are asked at a time.
@@ -48,9 +47,9 @@ func questionsFor(nodes []string, op agentapi.Op) []question {
 }
 
 // askAll returns an answer for each question, in their order.
-func (s *session) askAll(questions []question) ([]survey.Answer, error) {
-	answers := make([]survey.Answer, len(questions))
-	err := s.askEach(questions, func(i int, answer survey.Answer) error {
+func (s *session) askAll(questions []question) ([]cluster.Answer, error) {
+	answers := make([]cluster.Answer, len(questions))
+	err := s.askEach(questions, func(i int, answer cluster.Answer) error {
 		answers[i] = answer
 		return nil
 	})
@@ -59,7 +58,7 @@ func (s *session) askAll(questions []question) ([]survey.Answer, error) {
 
 // askEach hands each answer to take, from several goroutines. An agent's failure is an answer too.
 // It fails only if take does, if the user interrupts, or if the user may port-forward to no agent.
-func (s *session) askEach(questions []question, take func(i int, answer survey.Answer) error) error {
+func (s *session) askEach(questions []question, take func(i int, answer cluster.Answer) error) error {
 	bar := startProgress(s.cmd.ErrOrStderr(), len(questions))
 	defer bar.erase()
 	failures := make([]error, len(questions))
@@ -76,7 +75,7 @@ func (s *session) askEach(questions []question, take func(i int, answer survey.A
 				return context.Cause(ctx)
 			}
 			failures[i] = err
-			return take(i, survey.Answer{Node: q.node, Reply: reply, Err: err})
+			return take(i, cluster.Answer{Node: q.node, Reply: reply, Err: err})
 		})
 	}
 	if err := group.Wait(); err != nil {
@@ -160,4 +159,52 @@ func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
 		return agentapi.Reply{}, fmt.Errorf("its agent's answer cannot be read: %.200s", err.Error())
 	}
 	return reply, nil
+}
+
+// census asks each node's agent about all of its pods, and meanwhile reads those pods from the API.
+//
+// In a busy cluster the two always disagree about some pod. disputed names the nodes where they do. Those
+// are asked again, for the pods that have come, and then their pods are read again, for those that have gone.
+// A pod that is still in dispute was in the API both before and after its agent's answer.
+func (s *session) census(op agentapi.Op, disputed func([]cluster.Answer) []string) ([]cluster.Answer, error) {
+	var reading errgroup.Group
+	reading.Go(s.readPods)
+	answers, err := s.askAll(questionsFor(s.snapshot.Nodes, op))
+	if err := cmp.Or(reading.Wait(), err); err != nil {
+		return nil, err
+	}
+
+	nodes := slices.Compact(slices.Sorted(slices.Values(disputed(answers))))
+	again, err := s.askAll(questionsFor(nodes, op))
+	if err != nil {
+		return nil, err
+	}
+	for i, answer := range answers {
+		if at, found := slices.BinarySearch(nodes, answer.Node); found {
+			answers[i] = again[at]
+		}
+	}
+	return answers, s.dropDeparted(nodes)
+}
+
+// dropDeparted takes out of the snapshot the pods that have left these nodes since it was read.
+// The nodes are sorted.
+func (s *session) dropDeparted(nodes []string) error {
+	current := make([][]*cluster.Pod, len(nodes))
+	var group errgroup.Group
+	group.SetLimit(atOnce)
+	for i, node := range nodes {
+		group.Go(func() (err error) {
+			current[i], err = s.podsOn(node)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	s.snapshot.Pods = slices.DeleteFunc(s.snapshot.Pods, func(pod *cluster.Pod) bool {
+		at, reread := slices.BinarySearch(nodes, pod.Spec.NodeName)
+		return reread && !slices.ContainsFunc(current[at], func(other *cluster.Pod) bool { return other.UID == pod.UID })
+	})
+	return nil
 }

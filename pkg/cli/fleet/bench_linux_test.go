@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 const asPluginVariable = "FLEET_TEST_AS_PLUGIN"
@@ -59,7 +59,7 @@ func BenchmarkThousandAgents(b *testing.B) {
 		plugin.Env, plugin.Stderr = []string{asPluginVariable + "=1"}, &stderr
 		// It exits with 1, for the unknown nodes.
 		out, _ := plugin.Output()
-		var status survey.Status
+		var status cluster.Status
 		var kib int
 		_, err := fmt.Sscan(stderr.String(), &kib)
 		if err != nil || json.Unmarshal(out, &status) != nil {

@@ -14,8 +14,6 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/survey"
-	"istio-cni/pkg/cli/untrusted"
 )
 
 // bundleIndex is the command's answer, and the archive's index.json.
@@ -88,7 +86,7 @@ func (s *session) bundle(out *archive, now time.Time) (bundleIndex, error) {
 	if err != nil {
 		return index, err
 	}
-	report, err := s.report(survey.Last(0, time.Now()))
+	report, err := s.report(cluster.Last(0, time.Now()))
 	if err != nil {
 		return index, err
 	}
@@ -110,7 +108,7 @@ func (s *session) bundle(out *archive, now time.Time) (bundleIndex, error) {
 // bundleNodes writes each node's files as they come, so that only a few are in memory at once.
 func (s *session) bundleNodes(out *archive) ([]bundledNode, error) {
 	nodes := make([]bundledNode, len(s.snapshot.Nodes))
-	err := s.askEach(questionsFor(s.snapshot.Nodes, agentapi.Bundle), func(i int, answer survey.Answer) error {
+	err := s.askEach(questionsFor(s.snapshot.Nodes, agentapi.Bundle), func(i int, answer cluster.Answer) error {
 		node := &nodes[i]
 		node.Name = answer.Node
 		files, err := answer.Files()
@@ -122,7 +120,7 @@ func (s *session) bundleNodes(out *archive) ([]bundledNode, error) {
 		node.Directory = fmt.Sprintf("nodes/%04d", i+1)
 		texts := gather(files)
 		for _, name := range slices.Sorted(maps.Keys(texts)) {
-			heading := "Node: " + untrusted.Line(node.Name) + "\n"
+			heading := "Node: " + cli.EscapeLine(node.Name) + "\n"
 			if err := out.addText(node.Directory+"/"+name, heading+texts[name].String()); err != nil {
 				return err
 			}
@@ -140,7 +138,7 @@ func gather(files map[string]string) map[string]*strings.Builder {
 		if texts[ours] == nil {
 			texts[ours] = &strings.Builder{}
 		}
-		fmt.Fprintf(texts[ours], "\n==> %s <==\n%s\n", untrusted.Line(name), strings.TrimSuffix(files[name], "\n"))
+		fmt.Fprintf(texts[ours], "\n==> %s <==\n%s\n", cli.EscapeLine(name), strings.TrimSuffix(files[name], "\n"))
 	}
 	return texts
 }
@@ -187,5 +185,5 @@ func writeBundle(p *cli.Page, index bundleIndex) {
 		}
 	}
 	p.Line("Wrote %s, with the files of %d of %s. It has names and addresses, so read it before you share it.",
-		index.File, included, survey.Count(len(index.Nodes), "node"))
+		index.File, included, cluster.Count(len(index.Nodes), "node"))
 }

@@ -10,8 +10,6 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/intent"
-	"istio-cni/pkg/cli/survey"
 )
 
 func doctorCommand(g *globals) *cobra.Command {
@@ -37,18 +35,18 @@ func doctorCommand(g *globals) *cobra.Command {
 		write := func(p *cli.Page) {
 			writeFindings(p, findings)
 			p.Gap()
-			nodes := survey.Count(len(status.Nodes), "node")
+			nodes := cluster.Count(len(status.Nodes), "node")
 			if len(findings) == 0 {
 				p.Line("No problems found on %s.", nodes)
 			} else {
-				p.Line("Looked at %s, and found %s.", nodes, survey.Count(len(findings), "problem"))
+				p.Line("Looked at %s, and found %s.", nodes, cluster.Count(len(findings), "problem"))
 			}
 		}
 		return output.Print(cmd, cli.Answer{Value: findings, Write: write, Healthy: len(findings) == 0})
 	})
 }
 
-func (s *session) findings(status survey.Status) ([]survey.Folded, error) {
+func (s *session) findings(status cluster.Status) ([]cluster.Folded, error) {
 	webhooks, err := s.webhooks()
 	if err != nil {
 		return nil, err
@@ -62,9 +60,9 @@ func (s *session) findings(status survey.Status) ([]survey.Folded, error) {
 	if err != nil {
 		return nil, err
 	}
-	findings := survey.Findings(status, answers, s.scope)
-	findings = survey.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
-	return survey.Fold(append(findings, intent.Check(&s.snapshot, webhooks, s.scope)...)), nil
+	findings := cluster.Diagnose(status, answers, s.scope)
+	findings = cluster.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
+	return cluster.Fold(append(findings, cluster.CheckLabels(&s.snapshot, webhooks, s.scope)...)), nil
 }
 
 func (s *session) webhooks() (webhooks []cluster.Webhook, err error) {
@@ -76,7 +74,7 @@ func (s *session) webhooks() (webhooks []cluster.Webhook, err error) {
 	return webhooks, err
 }
 
-func writeFindings(p *cli.Page, findings []survey.Folded) {
+func writeFindings(p *cli.Page, findings []cluster.Folded) {
 	for _, f := range findings {
 		p.Row(f.Check, f.Problem)
 		writePlaces(p, "Pods", f.Pods)

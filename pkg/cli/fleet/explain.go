@@ -10,8 +10,7 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/journey"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/explain"
 )
 
 func explainCommand(g *globals) *cobra.Command {
@@ -61,14 +60,14 @@ func (g *globals) connectTo(cmd *cobra.Command, namespace, name string) (*sessio
 }
 
 // explain returns what is known of each pod, in their order.
-func (s *session) explain(pods []*cluster.Pod) ([]survey.Explained, error) {
+func (s *session) explain(pods []*cluster.Pod) ([]cluster.Explained, error) {
 	questions := make([]question, len(pods))
 	for i, pod := range pods {
 		questions[i] = question{node: pod.Spec.NodeName, op: agentapi.Explain, about: pod}
 	}
-	known := make([]survey.Explained, len(pods))
-	err := s.askEach(questions, func(i int, answer survey.Answer) error {
-		known[i] = survey.Explain(&s.snapshot, pods[i], answer)
+	known := make([]cluster.Explained, len(pods))
+	err := s.askEach(questions, func(i int, answer cluster.Answer) error {
+		known[i] = cluster.Explain(&s.snapshot, pods[i], answer)
 		return nil
 	})
 	return known, err
@@ -82,7 +81,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	if err != nil {
 		return err
 	}
-	target, err := journey.ParseTarget(explainer.To, namespace)
+	target, err := explain.ParseTarget(explainer.To, namespace)
 	if err != nil {
 		return err
 	}
@@ -94,7 +93,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	if conn.UDP {
 		protocol = "UDP"
 	}
-	route, err := s.route(journey.ServiceQuery{Target: target, Protocol: protocol, Client: client.IPs})
+	route, err := s.route(explain.ServiceQuery{Target: target, Protocol: protocol, Client: client.IPs})
 	if err != nil {
 		return err
 	}
@@ -106,18 +105,18 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	if err != nil {
 		return err
 	}
-	reached := make([]journey.Reached, len(servers))
+	reached := make([]explain.Reached, len(servers))
 	for i, server := range known[1:] {
-		reached[i] = journey.Reached{Backend: route.Backends[i], Pod: server.Pod, Node: server.Node}
+		reached[i] = explain.Reached{Backend: route.Backends[i], Pod: server.Pod, Node: server.Node}
 		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
-	j := journey.Follow(known[0].Pod, conn, route, reached)
+	j := explain.Follow(known[0].Pod, conn, route, reached)
 	j.Client = j.Client.On(known[0].Node)
 	write := func(p *cli.Page) { writeJourney(p, j) }
 	return explainer.Output.Print(cmd, cli.Answer{Value: j, Write: write, Healthy: j.Healthy})
 }
 
-func writeJourney(p *cli.Page, j journey.Journey) {
+func writeJourney(p *cli.Page, j explain.Journey) {
 	p.Field("Client", j.Client.Namespace+"/"+j.Client.Name)
 	p.Field("Service", j.Service)
 	p.Field("To", j.To.String())
@@ -129,7 +128,7 @@ func writeJourney(p *cli.Page, j journey.Journey) {
 		p.Row("Port:", server.Port)
 		cli.WriteEnd(p, server.End)
 		if server.HBONE {
-			p.Field(cli.LandsOn(server.End), fmt.Sprintf("%d, ztunnel's HBONE port", journey.HBONEPort))
+			p.Field(cli.LandsOn(server.End), fmt.Sprintf("%d, ztunnel's HBONE port", explain.HBONEPort))
 			p.Field("Decided by", "the client's proxy, which tunnels to an ambient pod")
 		} else {
 			cli.WriteLanding(p, server.End)

@@ -7,8 +7,7 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
-	"istio-cni/pkg/cli/precheck"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 func precheckCommand(g *globals) *cobra.Command {
@@ -21,7 +20,7 @@ func precheckCommand(g *globals) *cobra.Command {
 		Args:    cobra.NoArgs,
 	}
 	var output cli.Output
-	var target precheck.Target
+	var target cluster.SwitchTarget
 	output.Bind(cmd, "table", cli.JSON)
 	cmd.Flags().StringVar(&target.Image, "image", "REGISTRY/install-cni:"+agentapi.Version, "image to name in the command")
 	cmd.Flags().StringVar(&target.Chart, "chart", "deploy/charts/istio-cni", "chart to name in the command")
@@ -41,19 +40,19 @@ func precheckCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		result := precheck.Run(&s.snapshot, kubernetes, target)
+		result := cluster.Precheck(&s.snapshot, kubernetes, target)
 		write := func(p *cli.Page) { writePrecheck(p, result) }
 		return output.Print(cmd, cli.Answer{Value: result, Write: write, Healthy: result.Ready})
 	}
 	return cmd
 }
 
-func writePrecheck(p *cli.Page, result precheck.Result) {
+func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 	if result.Image != "" {
 		p.Field("Runs now", result.Image)
 		p.Row("Mesh pods:", result.MeshPods)
 	}
-	section := func(title string, findings []survey.Folded) {
+	section := func(title string, findings []cluster.Folded) {
 		if len(findings) > 0 {
 			p.Gap()
 			p.Line("%s", title)

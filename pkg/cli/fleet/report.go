@@ -5,7 +5,7 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 func reportCommand(g *globals) *cobra.Command {
@@ -27,14 +27,14 @@ func reportCommand(g *globals) *cobra.Command {
 	})
 }
 
-func (s *session) report(period survey.Period) (survey.Report, error) {
-	answers, err := s.census(agentapi.Report, func(answers []survey.Answer) (nodes []string) {
-		for _, pod := range survey.NewReport(&s.snapshot, answers, s.scope, period).Pods {
-			if survey.InDispute(pod.PodStatus) {
+func (s *session) report(period cluster.Period) (cluster.Report, error) {
+	answers, err := s.census(agentapi.Report, func(answers []cluster.Answer) (nodes []string) {
+		for _, pod := range cluster.NewReport(&s.snapshot, answers, s.scope, period).Pods {
+			if cluster.InDispute(pod.PodStatus) {
 				nodes = append(nodes, pod.Node)
 			}
 		}
 		return nodes
 	})
-	return survey.NewReport(&s.snapshot, answers, s.scope, period), err
+	return cluster.NewReport(&s.snapshot, answers, s.scope, period), err
 }

@@ -9,7 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/journey"
+	"istio-cni/pkg/cli/explain"
 )
 
 func (s *session) getPod(namespace, name string) (*cluster.Pod, error) {
@@ -26,18 +26,18 @@ func (s *session) getPod(namespace, name string) (*cluster.Pod, error) {
 }
 
 // route finds where a target leads. It fills in the query's Service and Slices, if there is one.
-func (s *session) route(q journey.ServiceQuery) (journey.Route, error) {
+func (s *session) route(q explain.ServiceQuery) (explain.Route, error) {
 	target := q.Target
 	if target.Pod != "" {
 		pod, err := s.getPod(target.Namespace, target.Pod)
 		if err != nil {
-			return journey.Route{}, err
+			return explain.Route{}, err
 		}
-		return journey.PodRoute(pod, target.Port, q.Client)
+		return explain.PodRoute(pod, target.Port, q.Client)
 	}
 	service, err := s.findService(target)
 	if err != nil {
-		return journey.Route{}, err
+		return explain.Route{}, err
 	}
 	if service == nil {
 		return s.addressRoute(netip.AddrPortFrom(target.Addr, target.Port))
@@ -48,13 +48,13 @@ func (s *session) route(q journey.ServiceQuery) (journey.Route, error) {
 		labels: discoveryv1.LabelServiceName + "=" + service.Name,
 	}, nil)
 	if err != nil {
-		return journey.Route{}, err
+		return explain.Route{}, err
 	}
 	return q.Route()
 }
 
 // findService returns nil if the target is an address that no Service has.
-func (s *session) findService(target journey.Target) (*cluster.Service, error) {
+func (s *session) findService(target explain.Target) (*cluster.Service, error) {
 	services := query{group: coreGroup, resource: "services", namespace: target.Namespace}
 	if target.Service != "" {
 		service, err := get[cluster.Service](s.ctx, s.api, services, target.Service)
@@ -65,7 +65,7 @@ func (s *session) findService(target journey.Target) (*cluster.Service, error) {
 		return service, err
 	}
 	owners, err := list(s.ctx, s.api, services, func(service *cluster.Service) bool {
-		return slices.Contains(journey.ClusterIPs(service), target.Addr)
+		return slices.Contains(explain.ClusterIPs(service), target.Addr)
 	})
 	if len(owners) == 0 {
 		return nil, err
@@ -73,19 +73,19 @@ func (s *session) findService(target journey.Target) (*cluster.Service, error) {
 	return owners[0], nil
 }
 
-func (s *session) addressRoute(to netip.AddrPort) (journey.Route, error) {
+func (s *session) addressRoute(to netip.AddrPort) (explain.Route, error) {
 	// A field selector would see only each pod's first address.
 	owners, err := list(s.ctx, s.api, query{group: coreGroup, resource: "pods"}, func(pod *cluster.Pod) bool {
 		return slices.Contains(pod.IPs, to.Addr()) && !pod.Finished()
 	})
-	return journey.AddressRoute(to, owners), err
+	return explain.AddressRoute(to, owners), err
 }
 
 // podsOf returns the pod of each of the route's backends. It takes out those whose pod has gone.
-func (s *session) podsOf(route *journey.Route) ([]*cluster.Pod, error) {
+func (s *session) podsOf(route *explain.Route) ([]*cluster.Pod, error) {
 	byNamespace := map[string][]*cluster.Pod{}
 	var pods []*cluster.Pod
-	var present []journey.Backend
+	var present []explain.Backend
 	for _, backend := range route.Backends {
 		candidates, listed := byNamespace[backend.Namespace]
 		if !listed {

@@ -10,8 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/untrusted"
 )
 
 const usualIstioNamespace = "istio-system"
@@ -45,7 +45,7 @@ func (s *session) readInstall() error {
 	s.snapshot.Install = cluster.NewInstall(daemonSet.Namespace, daemonSet, config)
 	for _, source := range s.snapshot.Install.Unread {
 		s.cmd.PrintErrf("%s: warning: could not read %s, so the agents' settings are in part a guess\n",
-			program, untrusted.Line(source))
+			program, cli.EscapeLine(source))
 	}
 	return nil
 }

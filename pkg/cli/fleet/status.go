@@ -11,7 +11,7 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 func statusCommand(g *globals) *cobra.Command {
@@ -42,33 +42,33 @@ func statusCommand(g *globals) *cobra.Command {
 	})
 }
 
-func (s *session) status() (survey.Status, error) {
-	answers, err := s.census(agentapi.Status, func(answers []survey.Answer) (nodes []string) {
-		for _, pod := range survey.NewStatus(&s.snapshot, answers, s.scope).Pods {
-			if survey.InDispute(pod.PodStatus) {
+func (s *session) status() (cluster.Status, error) {
+	answers, err := s.census(agentapi.Status, func(answers []cluster.Answer) (nodes []string) {
+		for _, pod := range cluster.NewStatus(&s.snapshot, answers, s.scope).Pods {
+			if cluster.InDispute(pod.PodStatus) {
 				nodes = append(nodes, pod.Node)
 			}
 		}
 		return nodes
 	})
-	return survey.NewStatus(&s.snapshot, answers, s.scope), err
+	return cluster.NewStatus(&s.snapshot, answers, s.scope), err
 }
 
 // answering returns the nodes that are worth another question.
-func answering(status survey.Status) (nodes []string) {
+func answering(status cluster.Status) (nodes []string) {
 	for _, node := range status.Nodes {
-		if node.Health != survey.Unknown {
+		if node.Health != cluster.Unknown {
 			nodes = append(nodes, node.Name)
 		}
 	}
 	return nodes
 }
 
-func writeNodes(p *cli.Page, nodes []survey.Node) {
+func writeNodes(p *cli.Page, nodes []cluster.NodeSummary) {
 	p.Row("NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "GUARDS", "NOTES")
 	for _, node := range nodes {
 		captured := fmt.Sprintf("%d/%d", node.Captured, node.MeshPods)
-		if node.Health == survey.Unknown {
+		if node.Health == cluster.Unknown {
 			captured = fmt.Sprintf("?/%d", node.MeshPods)
 		}
 		notes := slices.Concat([]string{node.Problem, node.Protection}, node.Caveats)
@@ -78,7 +78,7 @@ func writeNodes(p *cli.Page, nodes []survey.Node) {
 	}
 }
 
-func guardsOn(node survey.Node) string {
+func guardsOn(node cluster.NodeSummary) string {
 	var names []string
 	for _, guard := range node.Guards {
 		if guard.On {
@@ -89,7 +89,7 @@ func guardsOn(node survey.Node) string {
 }
 
 // writeMissingGuards says what it would take to get the guards that are off, once for each distinct text.
-func writeMissingGuards(p *cli.Page, nodes []survey.Node) {
+func writeMissingGuards(p *cli.Page, nodes []cluster.NodeSummary) {
 	lacking := map[agentapi.Guard][]string{}
 	for _, node := range nodes {
 		for _, guard := range node.Guards {
@@ -110,8 +110,8 @@ func writeMissingGuards(p *cli.Page, nodes []survey.Node) {
 	}
 }
 
-func writePods(p *cli.Page, pods []survey.Pod, all bool) {
-	shown := func(pod survey.Pod) bool { return all || pod.NeedsAttention() }
+func writePods(p *cli.Page, pods []cluster.PodSummary, all bool) {
+	shown := func(pod cluster.PodSummary) bool { return all || pod.NeedsAttention() }
 	if !slices.ContainsFunc(pods, shown) {
 		return
 	}
@@ -125,7 +125,7 @@ func writePods(p *cli.Page, pods []survey.Pod, all bool) {
 }
 
 // summary is the last line, which says what to do.
-func summary(status survey.Status) string {
+func summary(status cluster.Status) string {
 	var meshPods, captured, waiting, exempt int
 	for _, node := range status.Nodes {
 		meshPods += node.MeshPods
@@ -140,7 +140,7 @@ func summary(status survey.Status) string {
 		}
 	}
 	text := fmt.Sprintf("Captured: %d of %s, on %s.",
-		captured, survey.Count(meshPods, "mesh pod"), survey.Count(len(status.Nodes), "node"))
+		captured, cluster.Count(meshPods, "mesh pod"), cluster.Count(len(status.Nodes), "node"))
 	if waiting > 0 {
 		text += fmt.Sprintf(" Yet to start: %d.", waiting)
 	}
@@ -148,7 +148,7 @@ func summary(status survey.Status) string {
 		text += fmt.Sprintf(" With exempt traffic, which --all shows: %d.", exempt)
 	}
 	if unknown := len(status.Nodes) - len(answering(status)); unknown > 0 {
-		text += fmt.Sprintf(" Unknown: %s.", survey.Count(unknown, "node"))
+		text += fmt.Sprintf(" Unknown: %s.", cluster.Count(unknown, "node"))
 	}
 	if !status.Healthy {
 		text += " Run " + program + " doctor."

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/survey"
+	"istio-cni/pkg/cli/cluster"
 )
 
 func TestAHealthyCluster(t *testing.T) {
@@ -26,7 +26,7 @@ func TestAHealthyCluster(t *testing.T) {
 	w.expect("precheck --image new/cni:2", 0, "Runs now: old/install-cni:1", "HOUSE_RULE is not a setting",
 		"Nothing stands against", "kubectl set image -n istio-system daemonset/istio-cni-node install-cni=new/cni:2")
 
-	var status survey.Status
+	var status cluster.Status
 	err := json.Unmarshal([]byte(w.expect("status -o json", 0)), &status)
 	if err != nil || !status.Healthy || len(status.Nodes) != 2 || len(status.Pods) != 4 {
 		t.Errorf("the JSON gives %+v, %v", status, err)

@@ -1,4 +1,4 @@
-package survey
+package cluster
 
 import (
 	"slices"
@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/settings"
 )
 
@@ -14,7 +13,7 @@ import (
 const joinTime = 5 * time.Minute
 
 // guards adds the start-up taint, which is the cluster's, to the guards that a node's agent reports.
-func guards(install *cluster.Install, node *agentapi.NodeStatus) []agentapi.Guard {
+func guards(install *Install, node *agentapi.NodeStatus) []agentapi.Guard {
 	if !node.Ambient {
 		// A sidecar pod's own validation holds it.
 		return node.Guards
@@ -34,7 +33,7 @@ func guards(install *cluster.Install, node *agentapi.NodeStatus) []agentapi.Guar
 // WithTaints adds a finding for each node that keeps a start-up taint. A node that has only just joined is
 // expected to have the taint and no agent yet, so while it runs no mesh pod, it loses its finding about that.
 func WithTaints(
-	findings []Finding, install *cluster.Install, status Status, nodes []*cluster.Node, now time.Time,
+	findings []Finding, install *Install, status Status, nodes []*Node, now time.Time,
 ) []Finding {
 	awaitsAgent := map[string]bool{}
 	for _, node := range status.Nodes {
@@ -54,7 +53,7 @@ func WithTaints(
 	return slices.DeleteFunc(findings, func(f Finding) bool { return f.Check == "agent" && joining[f.Node] })
 }
 
-func startupTaints(install *cluster.Install, node *cluster.Node) (keys []string) {
+func startupTaints(install *Install, node *Node) (keys []string) {
 	known := settings.StartupTaints(install.Settings.UntaintKey)
 	for _, t := range node.Spec.Taints {
 		if t.Value == settings.TaintValue || slices.Contains(known, t.Key) {
@@ -64,7 +63,7 @@ func startupTaints(install *cluster.Install, node *cluster.Node) (keys []string)
 	return distinct(keys)
 }
 
-func staysTainted(install *cluster.Install, node string, keys []string) agentapi.Finding {
+func staysTainted(install *Install, node string, keys []string) agentapi.Finding {
 	fix := "No agent is left to remove it."
 	if install.DaemonSet != nil {
 		fix = "See that the primary CNI and kube-proxy tolerate it, and that the agent is ready there and may patch nodes."

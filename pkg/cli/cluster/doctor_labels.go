@@ -1,6 +1,4 @@
-// Package intent finds labels and annotations that do not do what their author meant. An agent
-// cannot see these mistakes: it does exactly what it is told.
-package intent
+package cluster
 
 import (
 	"fmt"
@@ -10,9 +8,6 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
-	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/injection"
-	"istio-cni/pkg/cli/survey"
 	"istio-cni/pkg/mesh"
 )
 
@@ -21,10 +16,10 @@ const (
 	ambientLabel  = dataplaneMode + "=ambient"
 )
 
-type checker struct {
-	*cluster.Snapshot
-	webhooks []cluster.Webhook
-	findings []survey.Finding
+type labelChecker struct {
+	*Snapshot
+	webhooks []Webhook
+	findings []Finding
 }
 
 // A subject is the namespace or the pod that is being checked.
@@ -32,20 +27,21 @@ type subject struct {
 	mesh.Meta
 	// title begins a sentence about it.
 	title string
-	where survey.Finding
+	where Finding
 }
 
-// Check looks at each namespace and pod in the scope.
-func Check(snapshot *cluster.Snapshot, webhooks []cluster.Webhook, scope survey.Scope) []survey.Finding {
-	c := checker{Snapshot: snapshot, webhooks: webhooks}
+// CheckLabels finds the labels and annotations in the scope that do not do what their author meant.
+// An agent cannot see these mistakes, since it does exactly what it is told.
+func CheckLabels(snapshot *Snapshot, webhooks []Webhook, scope Scope) []Finding {
+	c := labelChecker{Snapshot: snapshot, webhooks: webhooks}
 	for name, namespace := range snapshot.Namespaces {
 		if scope.Has(name) {
-			c.checkNamespace(subject{namespace.Meta, "The namespace " + name, survey.Finding{Namespace: name}})
+			c.checkNamespace(subject{namespace.Meta, "The namespace " + name, Finding{Namespace: name}})
 		}
 	}
 	for _, pod := range snapshot.Pods {
 		if scope.Has(pod.Namespace) && !pod.Terminating {
-			where := survey.Finding{Finding: agentapi.Finding{Pod: pod.Key()}}
+			where := Finding{Finding: agentapi.Finding{Pod: pod.Key()}}
 			c.checkPod(pod, subject{pod.Meta, pod.Key(), where})
 		}
 	}
@@ -53,18 +49,18 @@ func Check(snapshot *cluster.Snapshot, webhooks []cluster.Webhook, scope survey.
 }
 
 // add records a finding whose problem goes on from the subject's title.
-func (c *checker) add(s subject, check, problem, fix string) {
+func (c *labelChecker) add(s subject, check, problem, fix string) {
 	f := s.where
 	f.Check, f.Problem, f.Fix = check, s.title+" "+problem, fix
 	c.findings = append(c.findings, f)
 }
 
-func (c *checker) checkNamespace(s subject) {
+func (c *labelChecker) checkNamespace(s subject) {
 	c.checkSpelling(s)
 	c.checkAmbientIsOn(s)
 	c.checkRedirection(s, s.Annotations[annotation.Redirection])
 	isAmbient := s.Labels[dataplaneMode] == "ambient"
-	injects := injection.OfNamespace(s.Labels)
+	injects := InjectionLabelOf(s.Labels)
 	if isAmbient && injects != "" {
 		c.add(s, "both-modes",
 			"has both "+ambientLabel+" and "+injects+". Its new pods get sidecars, and are not ambient.",
@@ -80,11 +76,11 @@ func (c *checker) checkNamespace(s subject) {
 	}
 }
 
-func (c *checker) isExcluded(namespace string) bool {
+func (c *labelChecker) isExcluded(namespace string) bool {
 	return slices.Contains(c.Install.Settings.Mesh.ExcludeNamespaces, namespace)
 }
 
-func (c *checker) checkPod(pod *cluster.Pod, s subject) {
+func (c *labelChecker) checkPod(pod *Pod, s subject) {
 	c.checkSpelling(s)
 	c.checkAmbientIsOn(s)
 	plan, _ := c.Plan(pod)
@@ -111,7 +107,7 @@ func (c *checker) checkPod(pod *cluster.Pod, s subject) {
 }
 
 // meshLabel returns the pod's own label that asks for the mesh, or "".
-func meshLabel(pod *cluster.Pod) string {
+func meshLabel(pod *Pod) string {
 	switch {
 	case pod.Labels[dataplaneMode] == "ambient":
 		return ambientLabel
@@ -121,7 +117,7 @@ func meshLabel(pod *cluster.Pod) string {
 	return ""
 }
 
-func (c *checker) checkAmbientIsOn(s subject) {
+func (c *labelChecker) checkAmbientIsOn(s subject) {
 	settings := c.Install.Settings.Mesh
 	switch {
 	case s.Labels[dataplaneMode] != "ambient":
@@ -141,7 +137,7 @@ func readsDataplaneMode(selector mesh.Selector) bool {
 	})
 }
 
-func (c *checker) checkHostNetwork(pod *cluster.Pod, s subject) {
+func (c *labelChecker) checkHostNetwork(pod *Pod, s subject) {
 	const never = ", but uses the host's network, which is never captured."
 	if label := meshLabel(pod); label != "" {
 		c.add(s, "host-network", "has the label "+label+never, "Remove hostNetwork, or the label.")
@@ -155,20 +151,20 @@ func (c *checker) checkHostNetwork(pod *cluster.Pod, s subject) {
 	case plan.Mode == mesh.Ambient:
 		c.add(s, "host-network", "is selected for the ambient mesh"+never,
 			"Remove hostNetwork, or label the pod "+dataplaneMode+"=none to say that this is meant.")
-	case plan.Mode == mesh.Sidecar || injection.Pending(&ordinary.Pod, c.Namespaces[pod.Namespace].Labels) != "":
+	case plan.Mode == mesh.Sidecar || PendingInjection(&ordinary.Pod, c.Namespaces[pod.Namespace].Labels) != "":
 		c.add(s, "host-network", "is meant to have a sidecar"+never,
 			"Remove hostNetwork, or label the pod "+annotation.Inject+"=false to say that this is meant.")
 	}
 }
 
-func (c *checker) checkInjection(pod *cluster.Pod, s subject) {
+func (c *labelChecker) checkInjection(pod *Pod, s subject) {
 	_, isStatic := pod.Annotations[annotation.Mirror]
-	if injection.Done(&pod.Pod) || injection.Declines(&pod.Pod) || isStatic {
+	if IsInjected(&pod.Pod) || DeclinesInjection(&pod.Pod) || isStatic {
 		return
 	}
 	namespaceLabels := c.Namespaces[pod.Namespace].Labels
-	asks := injection.Pending(&pod.Pod, namespaceLabels)
-	called := slices.ContainsFunc(c.webhooks, func(w cluster.Webhook) bool {
+	asks := PendingInjection(&pod.Pod, namespaceLabels)
+	called := slices.ContainsFunc(c.webhooks, func(w Webhook) bool {
 		return w.Injects(pod.Labels, namespaceLabels)
 	})
 	switch {
@@ -179,7 +175,7 @@ func (c *checker) checkInjection(pod *cluster.Pod, s subject) {
 		c.add(s, "not-injected", "has no sidecar: "+asks+" asks for one, but no injector's webhook selects the pod.",
 			"Install that revision of istiod, or correct the label; then restart the pod.")
 	case pod.Labels[annotation.Inject] == "true":
-		c.add(s, "not-injected", "has no sidecar: its namespace's label "+injection.NamespaceLabel+" beats its own "+
+		c.add(s, "not-injected", "has no sidecar: its namespace's label "+InjectionLabel+" beats its own "+
 			annotation.Inject+"=true.", "Remove one of the labels, and restart the pod.")
 	case pod.Annotations[annotation.Inject] == "true":
 		c.add(s, "not-injected", "has no sidecar: "+annotation.Inject+" is an annotation on it, and the injector "+
@@ -193,7 +189,7 @@ var podExclusions = []string{
 	annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces,
 }
 
-func (c *checker) checkIgnoredAnnotations(s subject) {
+func (c *labelChecker) checkIgnoredAnnotations(s subject) {
 	for _, key := range slices.Sorted(maps.Keys(s.Annotations)) {
 		if !strings.HasPrefix(key, "traffic.sidecar.istio.io/") && key != annotation.InterceptionMode {
 			continue
@@ -212,7 +208,7 @@ func (c *checker) checkIgnoredAnnotations(s subject) {
 }
 
 // checkRedirection reports a value that no agent writes, ours or Istio's, and says whether it did.
-func (c *checker) checkRedirection(s subject, value string) bool {
+func (c *labelChecker) checkRedirection(s subject, value string) bool {
 	if value == "" || value == "enabled" || value == "pending" {
 		return false
 	}

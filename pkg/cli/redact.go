@@ -1,4 +1,4 @@
-package untrusted
+package cli
 
 import (
 	"encoding/json"
@@ -61,5 +61,5 @@ func RedactedJSON(value any) ([]byte, error) {
 		done[string(literal)] = clean
 		return clean
 	})
-	return JSON(json.RawMessage(data))
+	return EscapedJSON(json.RawMessage(data))
 }

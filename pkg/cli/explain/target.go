@@ -1,4 +1,4 @@
-package journey
+package explain
 
 import (
 	"fmt"

@@ -1,5 +1,5 @@
-// Package journey follows a connection through the rules of the pods at its two ends.
-package journey
+// Package explain follows a connection through the rules of the pods at its two ends.
+package explain
 
 import (
 	"fmt"
@@ -39,8 +39,8 @@ var (
 	standInIPv6 = netip.MustParseAddr("100::8")
 )
 
-// Explain returns a pod as an End, and traces the connection unless that is nil.
-func Explain(pod agentapi.Explanation, conn *rules.Connection) End {
+// NewEnd returns a pod as an End, and traces the connection unless that is nil.
+func NewEnd(pod agentapi.Explanation, conn *rules.Connection) End {
 	if conn == nil {
 		return describe(pod)
 	}

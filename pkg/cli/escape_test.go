@@ -1,4 +1,4 @@
-package untrusted
+package cli
 
 import (
 	"encoding/json"
@@ -18,11 +18,11 @@ func TestLineSpellsOutControlsAndKeepsText(t *testing.T) {
 		"\u202e\u2028":   `\u202e\u2028`,
 		"\x9b":           "\ufffd",
 	} {
-		if got := Line(text); got != want {
+		if got := EscapeLine(text); got != want {
 			t.Errorf("%q gives %q", text, got)
 		}
 	}
-	if got := Lines("a\r\n\tb\rc"); got != "a\n\tb\\rc" {
+	if got := EscapeLines("a\r\n\tb\rc"); got != "a\n\tb\\rc" {
 		t.Errorf("Lines gives %q", got)
 	}
 }
@@ -36,13 +36,13 @@ func TestAnyTextComesOutSafe(t *testing.T) {
 		for range random.IntN(8) {
 			text += pieces[random.IntN(len(pieces))]
 		}
-		data, err := JSON(text)
+		data, err := EscapedJSON(text)
 		var decoded string
 		if err := errors.Join(err, json.Unmarshal(data, &decoded)); err != nil || decoded != string([]rune(text)) {
 			t.Fatalf("%q comes back from JSON as %q, %v", text, decoded, err)
 		}
-		line := Line(text) + Error(errors.New(text)).Error()
-		all := line + Lines(text) + string(data)
+		line := EscapeLine(text) + escapeError(errors.New(text)).Error()
+		all := line + EscapeLines(text) + string(data)
 		if strings.ContainsAny(line, "\n\t") || strings.ContainsAny(all, controls) || !utf8.ValidString(all) {
 			t.Fatalf("%q gives %q", text, all)
 		}
@@ -50,8 +50,8 @@ func TestAnyTextComesOutSafe(t *testing.T) {
 }
 
 func TestErrorKeepsItsCause(t *testing.T) {
-	err := Error(errors.Join(io.EOF, errors.New("  second")))
-	if !errors.Is(err, io.EOF) || err.Error() != "EOF; second" || Error(nil) != nil {
+	err := escapeError(errors.Join(io.EOF, errors.New("  second")))
+	if !errors.Is(err, io.EOF) || err.Error() != "EOF; second" || escapeError(nil) != nil {
 		t.Errorf("the error is %q", err)
 	}
 }

@@ -1,6 +1,4 @@
-// Package untrusted makes text that others wrote fit to show on a terminal and to hand on in a bug
-// report: names, annotations, and the answers of agents.
-package untrusted
+package cli
 
 import (
 	"bytes"
@@ -21,16 +19,16 @@ func isUnsafe(r rune) bool {
 	return unicode.In(r, unicode.Cc, unicode.Cf, unicode.Zl, unicode.Zp)
 }
 
-// Line spells out each character that could move the cursor or hide text, such as \x1b and \n.
-func Line(text string) string { return escape(text, "", goEscape) }
+// EscapeLine spells out each character that could move the cursor or hide text, such as \x1b and \n.
+func EscapeLine(text string) string { return escape(text, "", goEscape) }
 
-// Lines is Line for text whose line breaks and tabs are its layout.
-func Lines(text string) string {
+// EscapeLines is EscapeLine for text whose line breaks and tabs are its layout.
+func EscapeLines(text string) string {
 	return escape(strings.ReplaceAll(text, "\r\n", "\n"), "\n\t", goEscape)
 }
 
-// JSON encodes a value with those characters escaped. It decodes to the same value.
-func JSON(value any) ([]byte, error) {
+// EscapedJSON encodes a value with those characters escaped. It decodes to the same value.
+func EscapedJSON(value any) ([]byte, error) {
 	data, err := json.MarshalIndent(value, "", "  ")
 	if err != nil {
 		return nil, err
@@ -68,8 +66,8 @@ func jsonEscape(r rune) string {
 	return b.String()
 }
 
-// Error returns an error whose message is one safe line, or nil for nil.
-func Error(err error) error {
+// escapeError returns an error whose message is one safe line, or nil for nil.
+func escapeError(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -87,5 +85,5 @@ func (e safeError) Error() string {
 			lines = append(lines, strings.TrimSpace(line))
 		}
 	}
-	return Line(strings.Join(lines, "; "))
+	return EscapeLine(strings.Join(lines, "; "))
 }

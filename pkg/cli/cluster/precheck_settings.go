@@ -1,4 +1,4 @@
-package precheck
+package cluster
 
 import (
 	"slices"
@@ -11,7 +11,7 @@ import (
 
 const nothingToDo = "Nothing."
 
-func (c *checker) checkKubernetes(text string) {
+func (c *prechecker) checkKubernetes(text string) {
 	have, err := version.ParseGeneric(text)
 	if err == nil && have.LessThan(version.MajorMinor(1, 30)) {
 		c.blockers.add("kubernetes", "The cluster runs Kubernetes "+text+", and the chart needs 1.30.",
@@ -33,7 +33,7 @@ var notSettings = []string{
 	"KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "TZ",
 }
 
-func (c *checker) checkSettings() {
+func (c *prechecker) checkSettings() {
 	install := &c.Install
 	for _, source := range install.Unread {
 		c.blockers.add("settings", "The DaemonSet takes variables from "+source+", which could not be read.",
@@ -58,7 +58,7 @@ func (c *checker) checkSettings() {
 	c.checkBehaviour(&install.Settings)
 }
 
-func (c *checker) checkBackend() {
+func (c *prechecker) checkBackend() {
 	switch native := c.Install.Settings.Backend.Native; {
 	case native == nil:
 		c.differences.add("back-end", "NATIVE_NFTABLES is unset. Pods would move from iptables to nftables where the "+
@@ -73,7 +73,7 @@ func (c *checker) checkBackend() {
 	}
 }
 
-func (c *checker) checkBehaviour(s *settings.Settings) {
+func (c *prechecker) checkBehaviour(s *settings.Settings) {
 	c.differences.add("healing", "Rules that are flushed or edited in a pod would be restored, with a Warning event.",
 		"To change what is captured, change the pod's annotations.")
 	if s.Repair.Mode() == settings.RepairInPlace {

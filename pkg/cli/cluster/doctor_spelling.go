@@ -1,4 +1,4 @@
-package intent
+package cluster
 
 import (
 	"fmt"
@@ -6,12 +6,11 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/pkg/cli/injection"
 	"istio-cni/pkg/mesh"
 )
 
 // checkSpelling looks for near misses of the labels that choose a mode.
-func (c *checker) checkSpelling(s subject) {
+func (c *labelChecker) checkSpelling(s subject) {
 	const check = "misspelt-label"
 	for _, key := range slices.Sorted(maps.Keys(s.Labels)) {
 		value := s.Labels[key]
@@ -23,7 +22,7 @@ func (c *checker) checkSpelling(s subject) {
 		case key != dataplaneMode && resembles(key, value):
 			c.add(s, check, fmt.Sprintf("has the label %s=%s, which means nothing.", key, value),
 				"Spell it "+dataplaneMode+".")
-		case key == injection.NamespaceLabel && s.Namespace == "" && value != "enabled" && value != "disabled":
+		case key == InjectionLabel && s.Namespace == "" && value != "enabled" && value != "disabled":
 			c.add(s, check, fmt.Sprintf("has the label %s=%q, which turns injection off.", key, value),
 				"Set it to enabled or disabled, in lower case.")
 		}
@@ -35,7 +34,7 @@ func (c *checker) checkSpelling(s subject) {
 }
 
 // selectorsUse reports whether the agent's own selectors give a label a meaning.
-func (c *checker) selectorsUse(key, value string) bool {
+func (c *labelChecker) selectorsUse(key, value string) bool {
 	names := func(r mesh.Requirement) bool {
 		return r.Key == key && (len(r.Values) == 0 || slices.Contains(r.Values, value))
 	}

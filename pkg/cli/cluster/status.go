@@ -1,6 +1,4 @@
-// Package survey joins the answers of many agents with what the API server says. Its one rule is
-// that silence is never good news: what no agent vouches for is unknown.
-package survey
+package cluster
 
 import (
 	"cmp"
@@ -10,7 +8,6 @@ import (
 	"strings"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 )
 
@@ -59,8 +56,8 @@ const (
 	Unknown Health = "unknown"
 )
 
-// Node is one node's line.
-type Node struct {
+// NodeSummary is one node's line.
+type NodeSummary struct {
 	Name   string `json:"name"`
 	Health Health `json:"health"`
 	// Problem says why the node is not healthy.
@@ -77,22 +74,22 @@ type Node struct {
 	Guards []agentapi.Guard `json:"guards,omitempty"`
 }
 
-// Pod is one pod's line.
-type Pod struct {
+// PodSummary is one pod's line.
+type PodSummary struct {
 	Node string `json:"node"`
 	agentapi.PodStatus
 }
 
 // NeedsAttention reports whether the pod is unhealthy, or something weakens its state.
-func (p Pod) NeedsAttention() bool {
+func (p PodSummary) NeedsAttention() bool {
 	return !p.State.Healthy() || len(p.Caveats) > 0 || len(p.Warnings) > 0
 }
 
 // Status is the whole cluster's.
 type Status struct {
-	Healthy bool   `json:"healthy"`
-	Nodes   []Node `json:"nodes"`
-	Pods    []Pod  `json:"pods"`
+	Healthy bool          `json:"healthy"`
+	Nodes   []NodeSummary `json:"nodes"`
+	Pods    []PodSummary  `json:"pods"`
 }
 
 // NodeProblem says what is wrong with a node as a whole, or returns "".
@@ -110,8 +107,8 @@ type Scope string
 func (s Scope) Has(namespace string) bool { return s == "" || string(s) == namespace }
 
 // NewStatus has a line for each answer, and for each pod that an agent or the API puts on those nodes.
-func NewStatus(snapshot *cluster.Snapshot, answers []Answer, scope Scope) Status {
-	status := Status{Healthy: true, Nodes: []Node{}, Pods: []Pod{}}
+func NewStatus(snapshot *Snapshot, answers []Answer, scope Scope) Status {
+	status := Status{Healthy: true, Nodes: []NodeSummary{}, Pods: []PodSummary{}}
 	status.Pods = slices.Grow(status.Pods, len(snapshot.Pods))
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
@@ -120,8 +117,8 @@ func NewStatus(snapshot *cluster.Snapshot, answers []Answer, scope Scope) Status
 		status.Nodes = append(status.Nodes, node)
 		status.Pods = append(status.Pods, pods...)
 	}
-	slices.SortFunc(status.Nodes, func(a, b Node) int { return cmp.Compare(a.Name, b.Name) })
-	slices.SortStableFunc(status.Pods, func(a, b Pod) int { return byName(&a.PodStatus, &b.PodStatus) })
+	slices.SortFunc(status.Nodes, func(a, b NodeSummary) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortStableFunc(status.Pods, func(a, b PodSummary) int { return byName(&a.PodStatus, &b.PodStatus) })
 	return status
 }
 
@@ -129,8 +126,8 @@ func byName(a, b *agentapi.PodStatus) int {
 	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
-func podsByNode(snapshot *cluster.Snapshot, scope Scope) map[string][]*cluster.Pod {
-	byNode := map[string][]*cluster.Pod{}
+func podsByNode(snapshot *Snapshot, scope Scope) map[string][]*Pod {
+	byNode := map[string][]*Pod{}
 	for _, pod := range snapshot.Pods {
 		if scope.Has(pod.Namespace) {
 			byNode[pod.Spec.NodeName] = append(byNode[pod.Spec.NodeName], pod)
@@ -139,28 +136,28 @@ func podsByNode(snapshot *cluster.Snapshot, scope Scope) map[string][]*cluster.P
 	return byNode
 }
 
-func statusOfNode(snapshot *cluster.Snapshot, answer Answer, expected []*cluster.Pod, scope Scope) (Node, []Pod) {
-	node := Node{Name: answer.Node, Health: Unknown}
+func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scope) (NodeSummary, []PodSummary) {
+	node := NodeSummary{Name: answer.Node, Health: Unknown}
 	var listed []agentapi.PodStatus
 	reported, err := answer.Status()
 	if err != nil {
 		node.Problem = err.Error()
 	} else {
 		listed = reported.Pods
-		node = Node{
+		node = NodeSummary{
 			Name: answer.Node, Health: Healthy, Problem: NodeProblem(reported), Version: reported.Version,
 			Backend: string(reported.Backend), Ambient: reported.Ambient, Ztunnels: reported.Ztunnels,
 			Protection: reported.Protection, Caveats: reported.Caveats, Guards: guards(&snapshot.Install, reported),
 		}
 	}
 
-	var pods []Pod
+	var pods []PodSummary
 	unhealthy := 0
 	for _, pod := range crossCheck(snapshot, listed, expected, err) {
 		if !scope.Has(pod.Namespace) {
 			continue
 		}
-		pods = append(pods, Pod{answer.Node, pod})
+		pods = append(pods, PodSummary{answer.Node, pod})
 		if pod.Mode != mesh.None {
 			node.MeshPods++
 		}
@@ -183,7 +180,7 @@ func statusOfNode(snapshot *cluster.Snapshot, answer Answer, expected []*cluster
 // crossCheck returns the pods that an agent lists, and those that the API has on its node. silence
 // is why the agent lists none, if it did not answer.
 func crossCheck(
-	snapshot *cluster.Snapshot, listed []agentapi.PodStatus, expected []*cluster.Pod, silence error,
+	snapshot *Snapshot, listed []agentapi.PodStatus, expected []*Pod, silence error,
 ) []agentapi.PodStatus {
 	pods := slices.Clone(listed)
 	index := map[string]int{}
@@ -202,7 +199,7 @@ func crossCheck(
 
 // Reconcile returns an agent's word on a pod, unless the API contradicts it. One of the two is then
 // out of date, and we cannot tell which.
-func Reconcile(snapshot *cluster.Snapshot, pod *cluster.Pod, reported agentapi.PodStatus) agentapi.PodStatus {
+func Reconcile(snapshot *Snapshot, pod *Pod, reported agentapi.PodStatus) agentapi.PodStatus {
 	if !pod.Is(reported.UID) {
 		return Unlisted(snapshot, pod, nil)
 	}
@@ -229,7 +226,7 @@ const (
 )
 
 // Unlisted returns what the API alone says of a pod. silence is nil if its agent did answer.
-func Unlisted(snapshot *cluster.Snapshot, pod *cluster.Pod, silence error) agentapi.PodStatus {
+func Unlisted(snapshot *Snapshot, pod *Pod, silence error) agentapi.PodStatus {
 	plan, _ := snapshot.Plan(pod)
 	status := agentapi.PodStatus{
 		Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Mode: snapshot.Mode(pod), Reason: plan.Reason,

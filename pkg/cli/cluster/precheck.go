@@ -1,6 +1,4 @@
-// Package precheck says, from the API alone, what would change if our agent took the place of Istio's.
-// docs/migration.md lists the same differences for people.
-package precheck
+package cluster
 
 import (
 	"fmt"
@@ -9,48 +7,46 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/survey"
 )
 
-// Result is the answer.
-type Result struct {
+// PrecheckResult is the answer.
+type PrecheckResult struct {
 	// Ready says that nothing stands against switching.
 	Ready bool `json:"ready"`
 	// Image is the one that the DaemonSet runs now.
 	Image    string `json:"image,omitempty"`
 	MeshPods int    `json:"meshPods"`
 	// Blockers would stop a pod or the agent, or change what is captured.
-	Blockers    []survey.Folded `json:"blockers"`
-	Differences []survey.Folded `json:"differences"`
+	Blockers    []Folded `json:"blockers"`
+	Differences []Folded `json:"differences"`
 	// Command switches the cluster.
 	Command string `json:"command,omitempty"`
 }
 
-// Target is what to switch to.
-type Target struct{ Image, Chart string }
+// SwitchTarget is what to switch to.
+type SwitchTarget struct{ Image, Chart string }
 
-type checker struct {
-	*cluster.Snapshot
+type prechecker struct {
+	*Snapshot
 	blockers, differences findings
 }
 
-type findings []survey.Finding
+type findings []Finding
 
 func (f *findings) add(check, problem, fix string) {
-	*f = append(*f, survey.Finding{Finding: agentapi.Finding{Check: check, Problem: problem, Fix: fix}})
+	*f = append(*f, Finding{Finding: agentapi.Finding{Check: check, Problem: problem, Fix: fix}})
 }
 
 // addPod records a finding whose problem goes on from the pod's name.
-func (f *findings) addPod(pod *cluster.Pod, check, problem, fix string) {
+func (f *findings) addPod(pod *Pod, check, problem, fix string) {
 	finding := agentapi.Finding{Check: check, Problem: pod.Key() + " " + problem, Fix: fix, Pod: pod.Key()}
-	*f = append(*f, survey.Finding{Finding: finding})
+	*f = append(*f, Finding{Finding: finding})
 }
 
-// Run compares the two agents, on a cluster whose API server has this version.
-func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
-	c := checker{Snapshot: snapshot}
-	var result Result
+// Precheck compares the two agents, on a cluster whose API server has this version.
+func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) PrecheckResult {
+	c := prechecker{Snapshot: snapshot}
+	var result PrecheckResult
 	c.checkKubernetes(kubernetes)
 	if daemonSet := snapshot.Install.DaemonSet; daemonSet == nil {
 		c.blockers.add("install",
@@ -64,14 +60,14 @@ func Run(snapshot *cluster.Snapshot, kubernetes string, target Target) Result {
 		c.checkRepository(result.Image, target.Image)
 		result.Command = command(daemonSet, snapshot.Pods, target)
 	}
-	result.Blockers = survey.Fold(c.blockers)
-	result.Differences = survey.Fold(c.differences)
+	result.Blockers = Fold(c.blockers)
+	result.Differences = Fold(c.differences)
 	result.Ready = len(result.Blockers) == 0
 	return result
 }
 
 // checkRepository warns that an agent knows a rollback only by a change of the image's repository.
-func (c *checker) checkRepository(current, next string) {
+func (c *prechecker) checkRepository(current, next string) {
 	if agentapi.ImageRepository(current) == agentapi.ImageRepository(next) {
 		c.differences.add("rollback", "Both images are in the repository "+agentapi.ImageRepository(next)+
 			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
@@ -80,7 +76,7 @@ func (c *checker) checkRepository(current, next string) {
 }
 
 // command uses the tool that made the DaemonSet, since any other's change would be undone.
-func command(daemonSet *cluster.DaemonSet, pods []*cluster.Pod, target Target) string {
+func command(daemonSet *DaemonSet, pods []*Pod, target SwitchTarget) string {
 	// The line is for a shell, and anyone who can edit the DaemonSet can write this annotation.
 	release := daemonSet.Annotations["meta.helm.sh/release-name"]
 	releaseNamespace := daemonSet.Annotations["meta.helm.sh/release-namespace"]
@@ -88,7 +84,7 @@ func command(daemonSet *cluster.DaemonSet, pods []*cluster.Pod, target Target) s
 	// The chart itself writes the owner "unknown", whoever renders it.
 	owner := daemonSet.Labels["install.operator.istio.io/owning-resource"]
 	byIstioctl := owner != "" && owner != "unknown" || daemonSet.Labels["operator.istio.io/managed"] != ""
-	sharesRelease := func(pod *cluster.Pod) bool {
+	sharesRelease := func(pod *Pod) bool {
 		return pod.Labels["app.kubernetes.io/instance"] == release && pod.Labels["k8s-app"] != agentapi.DaemonSetName
 	}
 	_, byFlux := daemonSet.Labels["helm.toolkit.fluxcd.io/name"]

@@ -1,4 +1,4 @@
-package journey
+package explain
 
 import (
 	"maps"
@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/injection"
+	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
 )
@@ -33,7 +33,7 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		Exemptions: plan.Capture.Exemptions(d.Addresses),
 	}
 	if err == nil && injectedFor != "" {
-		err = injection.Refusal(&d.Pod)
+		err = cluster.InjectorRefusal(&d.Pod)
 	}
 	switch class := d.Pod.Spec.RuntimeClassName; {
 	case err != nil:
@@ -42,7 +42,7 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		pod.State = agentapi.Uncaptured
 		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
 	}
-	end := Explain(pod, conn)
+	end := NewEnd(pod, conn)
 	end.Template = d.Template
 	if injectedFor != "" {
 		if plan.Mode == mesh.Sidecar {
@@ -50,7 +50,7 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		}
 		end.Assumptions = append(end.Assumptions,
 			"that Istio's injector runs, with its default settings; to be sure, explain the output of istioctl kube-inject")
-		for _, key := range injection.Unforeseen(&d.Pod) {
+		for _, key := range cluster.UnforeseenAnnotations(&d.Pod) {
 			end.Assumptions = append(end.Assumptions, "that the annotation "+key+" changes nothing about its capture")
 		}
 	}
@@ -67,9 +67,9 @@ func (d Draft) plan(namespaceLabels map[string]string) (plan mesh.Plan, injected
 	labels := map[string]string{"kubernetes.io/metadata.name": d.Pod.Namespace}
 	maps.Copy(labels, namespaceLabels)
 	pod := &d.Pod
-	injectedFor = injection.Pending(pod, labels)
+	injectedFor = cluster.PendingInjection(pod, labels)
 	if injectedFor != "" {
-		pod = injection.Apply(d.Pod)
+		pod = cluster.Inject(d.Pod)
 	}
 	plan, err = d.Settings.Decide(pod, labels)
 	return plan, injectedFor, err
@@ -79,8 +79,8 @@ func (d Draft) plan(namespaceLabels map[string]string) (plan mesh.Plan, injected
 func (d Draft) dependsOnNamespace(mode mesh.Mode) bool {
 	candidates := []map[string]string{
 		{"istio.io/dataplane-mode": "ambient"},
-		{injection.NamespaceLabel: "enabled"},
-		{injection.NamespaceLabel: "disabled"},
+		{cluster.InjectionLabel: "enabled"},
+		{cluster.InjectionLabel: "disabled"},
 	}
 	for _, selector := range d.Settings.Selectors {
 		candidates = append(candidates, labelsThatSway(selector.Namespace)...)

@@ -1,4 +1,4 @@
-package precheck
+package cluster
 
 import (
 	"fmt"
@@ -7,13 +7,11 @@ import (
 	"strings"
 
 	"istio-cni/pkg/annotation"
-	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/injection"
 	"istio-cni/pkg/mesh"
 )
 
 // checkPods returns how many would be in the mesh.
-func (c *checker) checkPods() (meshPods int) {
+func (c *prechecker) checkPods() (meshPods int) {
 	for _, pod := range c.Pods {
 		if pod.Terminating {
 			continue
@@ -43,7 +41,7 @@ func (c *checker) checkPods() (meshPods int) {
 }
 
 // checkMembership compares our plan with what Istio's agent has written on the pod.
-func (c *checker) checkMembership(pod *cluster.Pod, plan mesh.Plan) {
+func (c *prechecker) checkMembership(pod *Pod, plan mesh.Plan) {
 	mark := pod.Annotations[annotation.Redirection]
 	mode := strings.TrimSpace(pod.Annotations[annotation.InterceptionMode])
 	switch {
@@ -58,14 +56,14 @@ func (c *checker) checkMembership(pod *cluster.Pod, plan mesh.Plan) {
 		c.differences.addPod(pod, "membership", "is selected for the ambient mesh, but Istio has not enrolled it. "+
 			"It would be captured at once, which may reset its open connections.",
 			"To keep it out, label it istio.io/dataplane-mode=none.")
-	case plan.Mode == mesh.None && injection.Done(&pod.Pod) && mode == "NONE":
+	case plan.Mode == mesh.None && IsInjected(&pod.Pod) && mode == "NONE":
 		c.differences.addPod(pod, "interception-mode",
 			"has the interception mode NONE, which Istio's plugin refuses. It would start with no rules.", nothingToDo)
 	}
 }
 
 // checkNodeUsers names a pod on the host's network that the node's probe rule would not cover.
-func (c *checker) checkNodeUsers(pod *cluster.Pod) {
+func (c *prechecker) checkNodeUsers(pod *Pod) {
 	set := c.Install.Settings
 	var users []string
 	for _, uid := range pod.NodeUsers {
@@ -83,7 +81,7 @@ func (c *checker) checkNodeUsers(pod *cluster.Pod) {
 	}
 }
 
-func (c *checker) checkSandbox(pod *cluster.Pod) {
+func (c *prechecker) checkSandbox(pod *Pod) {
 	if mesh.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
 		c.differences.addPod(pod, "sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
 			", whose own network stack neither agent's rules reach. Ours would report it as not captured.",
@@ -96,7 +94,7 @@ func (c *checker) checkSandbox(pod *cluster.Pod) {
 	}
 }
 
-func (c *checker) checkInterfaces(pod *cluster.Pod) {
+func (c *prechecker) checkInterfaces(pod *Pod) {
 	keys := []string{annotation.ExcludeInterfaces, annotation.VirtualInterfaces, annotation.KubevirtInterfaces}
 	for _, key := range keys {
 		if strings.ContainsAny(pod.Annotations[key], "+*") {
@@ -113,7 +111,7 @@ var portLists = []string{
 
 var rangeLists = []string{annotation.IncludeOutboundIPRanges, annotation.ExcludeOutboundIPRanges}
 
-func (c *checker) checkSidecar(pod *cluster.Pod, plan mesh.Plan) {
+func (c *prechecker) checkSidecar(pod *Pod, plan mesh.Plan) {
 	native := c.Install.Settings.Backend.Native
 	dualStack := slices.ContainsFunc(pod.IPs, netip.Addr.Is4) && slices.ContainsFunc(pod.IPs, netip.Addr.Is6)
 	if dualStack && !plan.Capture.Sidecar.DualStack {

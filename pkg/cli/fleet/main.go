@@ -1,7 +1,9 @@
 // Package fleet holds the commands of the kubectl plugin. They read the API server, and ask each
 // node's agent through a port-forward to its loopback. They change nothing.
 //
-// An answer is a picture that took some seconds to make, so it can be behind a cluster that changes.
+// They are apart from package cli so that the agent's binary links neither cli-runtime nor the port-forward code.
+//
+// A result takes some seconds to gather, so it can be behind a cluster that changes.
 package fleet
 
 import (
@@ -21,7 +23,6 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/survey"
 )
 
 const program = "kubectl istio-cni"
@@ -112,7 +113,7 @@ type session struct {
 	ctx context.Context
 	api *apiServer
 	// scope is the value of -n. The context's namespace does not narrow a survey, lest it hide a pod.
-	scope    survey.Scope
+	scope    cluster.Scope
 	snapshot cluster.Snapshot
 	hasPods  bool
 }
@@ -130,7 +131,7 @@ func (g *globals) connect(cmd *cobra.Command) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &session{globals: g, cmd: cmd, ctx: cmd.Context(), api: api, scope: survey.Scope(*g.kubectl.Namespace)}
+	s := &session{globals: g, cmd: cmd, ctx: cmd.Context(), api: api, scope: cluster.Scope(*g.kubectl.Namespace)}
 	for _, read := range []func() error{s.readInstall, s.readAgents, s.readNamespaces} {
 		if err := read(); err != nil {
 			return nil, err

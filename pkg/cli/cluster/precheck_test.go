@@ -1,58 +1,51 @@
-package precheck
+package cluster
 
 import (
 	"slices"
 	"strings"
 	"testing"
-
-	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/cluster/clustertest"
-	"istio-cni/pkg/cli/survey"
 )
 
-type setup = clustertest.Case
-
 const (
-	ambient  = "istio.io/dataplane-mode: ambient"
 	enrolled = "ambient.istio.io/redirection: enabled"
 	traffic  = "traffic.sidecar.istio.io/"
 	twoIPs   = `podIPs: [{ip: 10.0.0.1}, {ip: "fd00::1"}]`
 )
 
-var target = Target{Image: "new:2", Chart: "./chart"}
+var target = SwitchTarget{Image: "new:2", Chart: "./chart"}
 
-func sidecar(variables string, pod clustertest.Pod) setup {
-	pod.Annotations = clustertest.Sidecar + ", " + pod.Annotations
-	return setup{Variables: variables, Pod: pod}
+func sidecar(variables string, pod podYAML) setup {
+	pod.Annotations = injectedAnnotation + ", " + pod.Annotations
+	return setup{Variables: variables, podYAML: pod}
 }
 
 func annotated(annotations string) setup {
-	return sidecar("", clustertest.Pod{Annotations: annotations})
+	return sidecar("", podYAML{Annotations: annotations})
 }
 
-func mentions(findings []survey.Folded, words string) bool {
-	return slices.ContainsFunc(findings, func(f survey.Folded) bool { return strings.Contains(f.Problem, words) })
+func mentions(findings []Folded, words string) bool {
+	return slices.ContainsFunc(findings, func(f Folded) bool { return strings.Contains(f.Problem, words) })
 }
 
 func TestWhatStandsAgainstSwitching(t *testing.T) {
 	for want, c := range map[string]setup{
-		"and would leave it":             {Pod: clustertest.Pod{Annotations: enrolled}},
-		"would be captured all the same": {Pod: clustertest.Pod{Labels: ambient, Annotations: enrolled + "x"}},
+		"and would leave it":             {podYAML: podYAML{Annotations: enrolled}},
+		"would be captured all the same": {podYAML: podYAML{Labels: ambient, Annotations: enrolled + "x"}},
 		"would not start again":          annotated(traffic + "excludeInboundPorts: http"),
 		`AMBIENT_IPV6="maybe"`:           {Variables: "AMBIENT_IPV6: maybe"},
-		"Istio captures its IPv6":        sidecar(`NATIVE_NFTABLES: "true"`, clustertest.Pod{Status: twoIPs}),
-		"only on nftables":               sidecar(`NATIVE_NFTABLES: "false"`, clustertest.Pod{Spec: "hostUsers: false"}),
+		"Istio captures its IPv6":        sidecar(`NATIVE_NFTABLES: "true"`, podYAML{Status: twoIPs}),
+		"only on nftables":               sidecar(`NATIVE_NFTABLES: "false"`, podYAML{Spec: "hostUsers: false"}),
 	} {
-		got := Run(c.Snapshot(t), "v1.34.1", target)
+		got := Precheck(c.Snapshot(t), "v1.34.1", target)
 		if got.Ready || len(got.Blockers) != 1 || !mentions(got.Blockers, want) {
 			t.Errorf("want %q, got %+v", want, got.Blockers)
 		}
 	}
-	if got := Run(setup{}.Snapshot(t), "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
+	if got := Precheck(setup{}.Snapshot(t), "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
 		t.Errorf("an old cluster gives %+v", got)
 	}
-	empty := &cluster.Snapshot{Install: cluster.NewInstall("istio-system", nil, nil)}
-	if got := Run(empty, "v1.34.1", target); got.Ready || got.Command != "" {
+	empty := &Snapshot{Install: NewInstall("istio-system", nil, nil)}
+	if got := Precheck(empty, "v1.34.1", target); got.Ready || got.Command != "" {
 		t.Errorf("a cluster without Istio's CNI gives %+v", got)
 	}
 }
@@ -63,18 +56,18 @@ func TestWhatOnlyDiffers(t *testing.T) {
 		"interception mode NONE":      annotated("sidecar.istio.io/interceptionMode: NONE"),
 		"Istio's plugin refuses that": annotated(traffic + `excludeInboundPorts: "80, 90-95"`),
 		"has a wildcard":              annotated(traffic + `excludeInterfaces: "net+"`),
-		"IPv6 stays uncaptured":       sidecar("", clustertest.Pod{Status: twoIPs}),
-		"TCP over IPv6 is reset":      sidecar("", clustertest.Pod{Status: twoIPs}),
-		"runtime class gvisor":        sidecar("", clustertest.Pod{Spec: "runtimeClassName: gvisor"}),
+		"IPv6 stays uncaptured":       sidecar("", podYAML{Status: twoIPs}),
+		"TCP over IPv6 is reset":      sidecar("", podYAML{Status: twoIPs}),
+		"runtime class gvisor":        sidecar("", podYAML{Spec: "runtimeClassName: gvisor"}),
 		"NAT rules of its own": sidecar("",
-			clustertest.Pod{Spec: "initContainers: [{name: vpn, securityContext: {privileged: true}}]"}),
+			podYAML{Spec: "initContainers: [{name: vpn, securityContext: {privileged: true}}]"}),
 		"host's network as uid 101": {Variables: `AMBIENT_ENABLED: "true"`,
-			Pod: clustertest.Pod{Spec: "hostNetwork: true, securityContext: {runAsUser: 101}"}},
+			podYAML: podYAML{Spec: "hostNetwork: true, securityContext: {runAsUser: 101}"}},
 		"MYSTERY is not a setting": {Variables: "MYSTERY: x"},
 		"names several scopes":     {Variables: `LOG_OUTPUT_LEVEL: "a:info,b:debug"`},
 		"turns the NRI gate on":    {Variables: `CHAINED_CNI_PLUGIN: "false"`},
 	} {
-		got := Run(c.Snapshot(t), "v1.30.0", target)
+		got := Precheck(c.Snapshot(t), "v1.30.0", target)
 		if !got.Ready || !mentions(got.Differences, want) {
 			t.Errorf("want %q, got %+v", want, got)
 		}
@@ -83,18 +76,18 @@ func TestWhatOnlyDiffers(t *testing.T) {
 
 func TestAnOrdinaryPodIsNotMentioned(t *testing.T) {
 	for _, c := range []setup{
-		{NamespaceLabels: ambient, Pod: clustertest.Pod{Annotations: enrolled}},
+		{NamespaceLabels: ambient, podYAML: podYAML{Annotations: enrolled}},
 		annotated(traffic + `excludeOutboundIPRanges: "10.0.0.0/8,192.0.2.1/32"`),
 	} {
-		got := Run(c.Snapshot(t), "v1.34.1", target)
+		got := Precheck(c.Snapshot(t), "v1.34.1", target)
 		if !got.Ready || got.MeshPods != 1 || mentions(got.Differences, "shop/cart") {
 			t.Errorf("%+v gives %+v", c, got)
 		}
 	}
 	for _, uid := range []string{"0", "101"} {
 		c := setup{Variables: `AMBIENT_ENABLED: "true", HOST_PROBE_UIDS: "101"`,
-			Pod: clustertest.Pod{Spec: "hostNetwork: true, securityContext: {runAsUser: " + uid + "}"}}
-		if got := Run(c.Snapshot(t), "v1.34.1", target); mentions(got.Differences, "shop/cart") {
+			podYAML: podYAML{Spec: "hostNetwork: true, securityContext: {runAsUser: " + uid + "}"}}
+		if got := Precheck(c.Snapshot(t), "v1.34.1", target); mentions(got.Differences, "shop/cart") {
 			t.Errorf("a pod that may probe as uid %s gives %+v", uid, got)
 		}
 	}
@@ -102,7 +95,7 @@ func TestAnOrdinaryPodIsNotMentioned(t *testing.T) {
 
 func TestAnImageBesideIstiosIsWarnedOf(t *testing.T) {
 	for image, want := range map[string]bool{"old:2": true, "old:2@sha256:ab": true, "old:5000/cni": false} {
-		got := Run(setup{}.Snapshot(t), "v1.34.1", Target{Image: image})
+		got := Precheck(setup{}.Snapshot(t), "v1.34.1", SwitchTarget{Image: image})
 		if mentions(got.Differences, "take a rollback for an upgrade") != want {
 			t.Errorf("%s gives %+v", image, got.Differences)
 		}
@@ -111,9 +104,9 @@ func TestAnImageBesideIstiosIsWarnedOf(t *testing.T) {
 
 func TestTheCommandUsesTheToolThatInstalled(t *testing.T) {
 	const release = "meta.helm.sh/release-namespace: mesh, meta.helm.sh/release-name: "
-	pods := []*cluster.Pod{
-		clustertest.Decode[cluster.Pod](t, "metadata: {labels: {app.kubernetes.io/instance: umbrella}}"),
-		clustertest.Decode[cluster.Pod](t, "metadata: {labels: {app.kubernetes.io/instance: cni, k8s-app: istio-cni-node}}"),
+	pods := []*Pod{
+		decode[Pod](t, "metadata: {labels: {app.kubernetes.io/instance: umbrella}}"),
+		decode[Pod](t, "metadata: {labels: {app.kubernetes.io/instance: cni, k8s-app: istio-cni-node}}"),
 	}
 	for metadata, want := range map[string]string{
 		"annotations: {" + release + "umbrella}":                       "# The release umbrella has other pods",
@@ -123,7 +116,7 @@ func TestTheCommandUsesTheToolThatInstalled(t *testing.T) {
 		"labels: {install.operator.istio.io/owning-resource: x}":       "istioctl install",
 		"labels: {helm.toolkit.fluxcd.io/name: x}":                     "# In Git",
 	} {
-		daemonSet := clustertest.Decode[cluster.DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}")
+		daemonSet := decode[DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}")
 		got := command(daemonSet, pods, target)
 		if !strings.HasPrefix(got, want) || !strings.HasSuffix(got, "=new:2") {
 			t.Errorf("%s gives %s", metadata, got)

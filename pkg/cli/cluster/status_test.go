@@ -1,4 +1,4 @@
-package survey
+package cluster
 
 import (
 	"errors"
@@ -10,13 +10,12 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster/clustertest"
 	"istio-cni/pkg/mesh"
 )
 
 var (
 	// inMesh has the ambient pod shop/cart on the node a.
-	inMesh = clustertest.Case{NamespaceLabels: "istio.io/dataplane-mode: ambient"}
+	inMesh = setup{NamespaceLabels: "istio.io/dataplane-mode: ambient"}
 	noon   = time.Date(2026, 1, 2, 12, 0, 0, 0, time.UTC)
 )
 
@@ -63,7 +62,7 @@ func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
 		if status.Healthy != well || status.Nodes[0].Health != c.health || status.Pods[0].State != c.state {
 			t.Errorf("%s: the status is %+v", name, status)
 		}
-		if findings := Findings(status, []Answer{c.answer}, ""); (len(findings) == 0) != well {
+		if findings := Diagnose(status, []Answer{c.answer}, ""); (len(findings) == 0) != well {
 			t.Errorf("%s: the findings are %+v", name, findings)
 		}
 		if got := Explain(snapshot, snapshot.Pods[0], c.answer); got.Pod.State != c.state {

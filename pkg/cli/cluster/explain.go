@@ -1,11 +1,10 @@
-package survey
+package cluster
 
 import (
 	"errors"
 	"fmt"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 )
 
@@ -18,7 +17,7 @@ type Explained struct {
 
 // Explain returns the agent's word on a pod. Without one it returns the plan that the API gives, with
 // a state which says that nobody has seen that plan in force.
-func Explain(snapshot *cluster.Snapshot, pod *cluster.Pod, answer Answer) Explained {
+func Explain(snapshot *Snapshot, pod *Pod, answer Answer) Explained {
 	reported, silence := answer.explanation(pod)
 	if silence == nil {
 		status := Reconcile(snapshot, pod, reported.PodStatus)
@@ -40,7 +39,7 @@ func Explain(snapshot *cluster.Snapshot, pod *cluster.Pod, answer Answer) Explai
 	return Explained{Pod: planned(snapshot, pod, status)}
 }
 
-func (a Answer) explanation(pod *cluster.Pod) (*agentapi.Explanation, error) {
+func (a Answer) explanation(pod *Pod) (*agentapi.Explanation, error) {
 	reported := a.Reply.Pod
 	switch {
 	case a.Err != nil:
@@ -57,7 +56,7 @@ func (a Answer) explanation(pod *cluster.Pod) (*agentapi.Explanation, error) {
 	return reported, nil
 }
 
-func planned(snapshot *cluster.Snapshot, pod *cluster.Pod, status agentapi.PodStatus) agentapi.Explanation {
+func planned(snapshot *Snapshot, pod *Pod, status agentapi.PodStatus) agentapi.Explanation {
 	plan, err := snapshot.Plan(pod)
 	if err != nil && status.Problem == "" {
 		status.Problem = "the pod would not start: " + err.Error()

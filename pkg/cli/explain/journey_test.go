@@ -1,4 +1,4 @@
-package journey
+package explain
 
 import (
 	"fmt"
@@ -6,9 +6,10 @@ import (
 	"strings"
 	"testing"
 
+	"sigs.k8s.io/yaml"
+
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
-	"istio-cni/pkg/cli/cluster/clustertest"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
 )
@@ -46,7 +47,7 @@ func TestServiceRoutes(t *testing.T) {
 	}
 	slice := func(endpoints ...string) *cluster.EndpointSlice {
 		text := `{ports: [{name: web, port: 8080}], endpoints: [` + strings.Join(endpoints, ",") + `]}`
-		return clustertest.Decode[cluster.EndpointSlice](t, text)
+		return decode[cluster.EndpointSlice](t, text)
 	}
 	all := []*cluster.EndpointSlice{
 		slice(endpoint("10.0.0.1", ""), endpoint("10.0.0.2", "conditions: {ready: false}")),
@@ -66,7 +67,7 @@ func TestServiceRoutes(t *testing.T) {
 		{"externalName: db.example", "10.0.0.9", 80, "another name for db.example"},
 	} {
 		route, err := ServiceQuery{
-			Service: clustertest.Decode[cluster.Service](t, "spec: {"+c.spec+"}"), Slices: all,
+			Service: decode[cluster.Service](t, "spec: {"+c.spec+"}"), Slices: all,
 			Target: Target{Port: c.port}, Protocol: "TCP", Client: []netip.Addr{netip.MustParseAddr(c.client)},
 		}.Route()
 		if got := fmt.Sprint(route.To, route.Backends, route.Notes, err); !strings.Contains(got, c.want) {
@@ -75,10 +76,23 @@ func TestServiceRoutes(t *testing.T) {
 	}
 }
 
-func explained(t *testing.T, pod clustertest.Pod, state agentapi.State) agentapi.Explanation {
-	snapshot := clustertest.Case{Pod: pod}.Snapshot(t)
-	p := snapshot.Pods[0]
-	plan, err := snapshot.Plan(p)
+// decode reads an object as the API server would send it.
+func decode[T any](t *testing.T, text string) *T {
+	t.Helper()
+	value := new(T)
+	if err := yaml.Unmarshal([]byte(text), value); err != nil {
+		t.Fatalf("%v in %s", err, text)
+	}
+	return value
+}
+
+// podYAML holds the insides of a pod's YAML mappings.
+type podYAML struct{ Labels, Annotations string }
+
+func explained(t *testing.T, pod podYAML, state agentapi.State) agentapi.Explanation {
+	p := decode[cluster.Pod](t, `{metadata: {labels: {`+pod.Labels+`}, annotations: {`+pod.Annotations+`}},
+		spec: {containers: [{name: app}, {name: istio-proxy}]}, status: {podIPs: [{ip: 10.0.0.1}]}}`)
+	plan, err := mesh.Settings{Ambient: true, OwnNamespace: "mesh", Probe: rules.DefaultProbeSource()}.Decide(&p.Pod, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -87,20 +101,20 @@ func explained(t *testing.T, pod clustertest.Pod, state agentapi.State) agentapi
 }
 
 func TestFollowTracesBothEnds(t *testing.T) {
-	const excludes = clustertest.Sidecar + ", traffic.sidecar.istio.io/exclude"
-	ambient := clustertest.Pod{Labels: "istio.io/dataplane-mode: ambient"}
+	const excludes = `sidecar.istio.io/status: "{}", traffic.sidecar.istio.io/exclude`
+	ambient := podYAML{Labels: "istio.io/dataplane-mode: ambient"}
 	to := netip.MustParseAddrPort("10.0.0.1:8080")
 	var backends []Reached
 	for i, pod := range []agentapi.Explanation{
 		explained(t, ambient, agentapi.Captured),
-		explained(t, clustertest.Pod{Annotations: excludes + `InboundPorts: "8080"`}, agentapi.Captured),
+		explained(t, podYAML{Annotations: excludes + `InboundPorts: "8080"`}, agentapi.Captured),
 		explained(t, ambient, agentapi.Captured),
 		explained(t, ambient, agentapi.Uncaptured),
 	} {
 		backends = append(backends, Reached{Backend: Backend{"shop", fmt.Sprint(i), to}, Pod: pod})
 	}
-	bypassing := clustertest.Pod{Annotations: excludes + `OutboundPorts: "80"`}
-	for client, want := range map[clustertest.Pod]string{
+	bypassing := podYAML{Annotations: excludes + `OutboundPorts: "80"`}
+	for client, want := range map[podYAML]string{
 		ambient:   "15001; [shop/0 shop/2] 15006 true true; [shop/1] 0 false true; [shop/3] 15006 false false",
 		bypassing: "0; [shop/0 shop/2] 15006 false true; [shop/1] 0 false true; [shop/3] 15006 false false",
 	} {
@@ -117,7 +131,7 @@ func TestFollowTracesBothEnds(t *testing.T) {
 }
 
 func TestConnectionsThatNeverReachTheServersProxy(t *testing.T) {
-	server := explained(t, clustertest.Pod{Labels: "istio.io/dataplane-mode: ambient"}, agentapi.Captured)
+	server := explained(t, podYAML{Labels: "istio.io/dataplane-mode: ambient"}, agentapi.Captured)
 	route := Route{To: netip.MustParseAddrPort("10.0.0.1:8080")}
 	backend := Reached{Backend: Backend{"shop", "cart", route.To}, Pod: server}
 	if j := Follow(server, rules.Connection{}, route, []Reached{backend}); len(j.Servers) > 0 {

@@ -1,4 +1,4 @@
-package survey
+package cluster
 
 import (
 	"cmp"
@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 )
 
@@ -82,7 +81,7 @@ func Last(length time.Duration, now time.Time) Period {
 func (p Period) hasEnd(end time.Time) bool { return end.IsZero() || !end.Before(p.From) }
 
 // NewReport joins the agents' histories, and adds the mesh pods that they leave out.
-func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period Period) Report {
+func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period) Report {
 	report := Report{From: period.From, Until: period.Until, Nodes: []Witness{}, Pods: []PodRecord{}}
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
@@ -91,7 +90,7 @@ func NewReport(snapshot *cluster.Snapshot, answers []Answer, scope Scope, period
 			history = &agentapi.History{}
 		}
 		report.Nodes = append(report.Nodes, witness(answer, history, err, period))
-		present, byUID := map[string]bool{}, map[string]*cluster.Pod{}
+		present, byUID := map[string]bool{}, map[string]*Pod{}
 		for _, pod := range expected[answer.Node] {
 			byUID[pod.UID] = pod
 		}
