@@ -19,30 +19,46 @@ var otherSpellings = map[string]string{
 	"NODE_NAME":                       "REPAIR_NODE_NAME",
 }
 
-// FromEnvironment gives each flag that was not on the command line its variable's value. An empty
-// variable counts as unset, except that an empty list of namespaces excludes none.
-func FromEnvironment(f *pflag.FlagSet) (failures error) {
+// A Lookup returns a variable's value, as os.LookupEnv does.
+type Lookup func(name string) (value string, isSet bool)
+
+// FromEnvironment is FromVariables for this process's own variables.
+func FromEnvironment(f *pflag.FlagSet) error { return errors.Join(FromVariables(f, os.LookupEnv)...) }
+
+// FromVariables gives each flag that was not on the command line its variable's value, and returns an error for
+// each value that is refused. An empty variable counts as unset, except that an empty list of namespaces excludes none.
+func FromVariables(f *pflag.FlagSet, lookup Lookup) (refused []error) {
 	f.VisitAll(func(flag *pflag.Flag) {
 		if flag.Changed || flag.Name == "help" || flag.Name == "version" {
 			return
 		}
-		name, value, isSet := lookUp(flag)
+		name, value, isSet := variableOf(flag, lookup)
 		if !isSet {
 			return
 		}
 		if err := flag.Value.Set(value); err != nil {
-			failures = errors.Join(failures, fmt.Errorf("%s=%q: %w", name, value, err))
+			refused = append(refused, fmt.Errorf("%s=%.200q: %w", name, value, err))
 		}
 	})
-	return failures
+	return refused
 }
 
-func lookUp(flag *pflag.Flag) (name, value string, isSet bool) {
+// IsVariable reports whether one of the flags reads a variable, under either of its spellings.
+func IsVariable(f *pflag.FlagSet, name string) (found bool) {
+	f.VisitAll(func(flag *pflag.Flag) {
+		own := variable(flag.Name)
+		found = found || name == own || name == otherSpellings[own]
+	})
+	return found
+}
+
+func variableOf(flag *pflag.Flag, lookup Lookup) (name, value string, isSet bool) {
 	name = variable(flag.Name)
-	if other := otherSpellings[name]; other != "" && os.Getenv(name) == "" {
+	value, isSet = lookup(name)
+	if other := otherSpellings[name]; other != "" && value == "" {
 		name = other
+		value, isSet = lookup(name)
 	}
-	value, isSet = os.LookupEnv(name)
 	if flag.Value.Type() != "yaml" {
 		value = strings.TrimSpace(value)
 	}

@@ -22,7 +22,7 @@ status: {phase: Running, podIPs: [{ip: 010.0.0.1}, {ip: "fd00::1"}]}`)
 	if pod.Running() || !pod.UserNamespace || !pod.NetAdmin || pod.AppliedRedirection != "off" {
 		t.Errorf("the pod is %+v", pod)
 	}
-	if len(pod.Annotations) != 1 || fmt.Sprint(pod.IPs) != "[fd00::1]" {
+	if len(pod.Annotations) != 1 || fmt.Sprint(pod.IPs) != "[10.0.0.1 fd00::1]" {
 		t.Errorf("it keeps %q and %v", pod.Annotations, pod.IPs)
 	}
 }
@@ -71,5 +71,19 @@ func TestSettingsThatCannotBeReadKeepLabelledPodsInTheMesh(t *testing.T) {
 		if install.Known() || !install.Settings.Mesh.Ambient {
 			t.Errorf("the install is %+v", install)
 		}
+	}
+}
+
+func TestVariablesAreReadAsTheAgentReadsThem(t *testing.T) {
+	install := installOf(t, `envFrom: [{configMapRef: {name: istio-cni-config}}]`, map[string]string{
+		"ISTIO_OWNED_CNI_CONFIG_FILENAME": "01-ours.conflist",
+		"ISTIO_OWNED_CNI_CONF_FILENAME":   "01-other.conflist",
+		"HEALTH_PORT":                     "tcp://10.96.0.7:80",
+	})
+	if got := install.Settings.Install.OwnedName; got != "01-ours.conflist" {
+		t.Errorf("the owned file is %s", got)
+	}
+	if len(install.Refused)+len(install.Unused) > 0 {
+		t.Errorf("it refuses %q, and does not use %q", install.Refused, install.Unused)
 	}
 }

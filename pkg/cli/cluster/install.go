@@ -1,11 +1,9 @@
 package cluster
 
 import (
-	"fmt"
 	"io"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/spf13/pflag"
 
@@ -50,11 +48,16 @@ func NewInstall(namespace string, daemonSet *DaemonSet, config map[string]string
 		// Taking a labelled pod for a mesh pod can only make it unknown, never healthy.
 		i.Settings.Mesh.Ambient = true
 	}
-	for _, name := range slices.Sorted(maps.Keys(i.Variables)) {
-		i.set(flags, name)
-	}
 	if err := flags.Parse(slices.Concat(container.Command, container.Args)); err != nil {
 		i.Refused = append(i.Refused, "the container's arguments: "+err.Error())
+	}
+	for _, err := range settings.FromVariables(flags, i.lookup) {
+		i.Refused = append(i.Refused, err.Error())
+	}
+	for _, name := range slices.Sorted(maps.Keys(i.Variables)) {
+		if !settings.IsVariable(flags, name) {
+			i.Unused = append(i.Unused, name)
+		}
 	}
 	i.Settings.Node = "any"
 	i.Settings.Mesh.OwnNamespace = namespace
@@ -95,36 +98,9 @@ func (i *Install) collect(container AgentContainer, config map[string]string) {
 	}
 }
 
-// set gives a variable to its flag, as settings.FromEnvironment does in the agent.
-func (i *Install) set(flags *pflag.FlagSet, name string) {
-	flag := flagOf(flags, name)
-	if flag == nil {
-		i.Unused = append(i.Unused, name)
-		return
-	}
-	value := i.Variables[name]
-	if flag.Value.Type() != "yaml" {
-		value = strings.TrimSpace(value)
-	}
-	if value == "" && name != "EXCLUDE_NAMESPACES" {
-		return
-	}
-	if err := flag.Value.Set(value); err != nil {
-		i.Refused = append(i.Refused, fmt.Sprintf("%s=%.200q: %v", name, value, err))
-	}
-}
-
-func flagOf(flags *pflag.FlagSet, variable string) *pflag.Flag {
-	if variable == "ISTIO_OWNED_CNI_CONF_FILENAME" {
-		variable = "ISTIO_OWNED_CNI_CONFIG_FILENAME"
-	}
-	var found *pflag.Flag
-	flags.VisitAll(func(flag *pflag.Flag) {
-		if strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_")) == variable {
-			found = flag
-		}
-	})
-	return found
+func (i *Install) lookup(name string) (string, bool) {
+	value, isSet := i.Variables[name]
+	return value, isSet
 }
 
 // TaintsNewNodes reports whether the chart installed the policy that adds the start-up taint, for the

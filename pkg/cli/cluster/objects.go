@@ -11,6 +11,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	netutils "k8s.io/utils/net"
 
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
@@ -117,16 +118,23 @@ func (p *Pod) UnmarshalJSON(data []byte) error {
 		p.readNodeUsers(extras.Spec.SecurityContext, containers)
 	}
 	for _, reported := range extras.Status.PodIPs {
-		// The API server stores some addresses that are none, such as those with leading zeros.
-		if addr, err := netip.ParseAddr(reported.IP); err == nil {
-			p.IPs = append(p.IPs, addr)
-		}
+		p.IPs = append(p.IPs, ParseAddrs(reported.IP)...)
 	}
 	p.AppliedRedirection = appliedRedirection(p.Annotations)
 	p.Trim()
 	// A map keeps the room of the keys that are deleted from it.
 	p.Annotations = maps.Collect(maps.All(p.Annotations))
 	return nil
+}
+
+// ParseAddrs reads addresses as Kubernetes and the agent do, leading zeros and all. It leaves out what is no address.
+func ParseAddrs(texts ...string) (addrs []netip.Addr) {
+	for _, text := range texts {
+		if addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(text)); ok {
+			addrs = append(addrs, addr.Unmap())
+		}
+	}
+	return addrs
 }
 
 func appliedRedirection(annotations map[string]string) string {

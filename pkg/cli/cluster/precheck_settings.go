@@ -29,7 +29,7 @@ var pointless = map[string]string{
 
 // notSettings holds the variables that say nothing about the agent's behaviour, or that Go reads.
 var notSettings = []string{
-	"CURRENT_AGENT_VERSION", "POD_NAME", "REPAIR_NODE_NAME", "GOMEMLIMIT", "GOMAXPROCS", "GOGC", "GODEBUG",
+	"CURRENT_AGENT_VERSION", "GOMEMLIMIT", "GOMAXPROCS", "GOGC", "GODEBUG",
 	"KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "TZ",
 }
 

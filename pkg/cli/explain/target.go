@@ -99,15 +99,8 @@ func AddressRoute(to netip.AddrPort, pods []*cluster.Pod) Route {
 }
 
 // ClusterIPs returns a Service's addresses. A headless one has none.
-func ClusterIPs(service *cluster.Service) []netip.Addr { return parseAll(service.Spec.ClusterIPs) }
-
-func parseAll(texts []string) (addrs []netip.Addr) {
-	for _, text := range texts {
-		if addr, err := netip.ParseAddr(text); err == nil {
-			addrs = append(addrs, addr)
-		}
-	}
-	return addrs
+func ClusterIPs(service *cluster.Service) []netip.Addr {
+	return cluster.ParseAddrs(service.Spec.ClusterIPs...)
 }
 
 // ServiceQuery asks for the route through one Service.
@@ -218,7 +211,7 @@ func (q ServiceQuery) endpoints(port cluster.Port) (ready []Backend) {
 			number = slice.Ports[at].Port
 		}
 		for _, endpoint := range slice.Endpoints {
-			addrs := parseAll(endpoint.Addresses)
+			addrs := cluster.ParseAddrs(endpoint.Addresses...)
 			if len(addrs) == 0 || endpoint.Conditions.Ready != nil && !*endpoint.Conditions.Ready {
 				continue
 			}
