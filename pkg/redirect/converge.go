@@ -13,17 +13,13 @@ import (
 	"istio-cni/pkg/rules"
 )
 
-type request struct {
-	capture rules.Capture
-	mode    netfilter.Mode
-	layout  routing.Layout
-}
-
 // A pass is one Apply, Check or HandBack, on a thread inside the namespace.
 type pass struct {
 	*Pod
-	request
-	router routing.Router
+	capture rules.Capture
+	mode    netfilter.Mode
+	layout  routing.Layout
+	router  routing.Router
 }
 
 // run goes round again if somebody else may have changed the routing while we did.
@@ -57,7 +53,7 @@ func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 			return plan.Drift, err
 		}
 	}
-	outcome, err := p.keeper.Converge(ctx, p.target.goal(), p.mode)
+	outcome, err := p.keeper.Converge(ctx, p.target, p.mode)
 	drift := combine(outcome.Drift, plan.Drift)
 	p.escaped = p.escaped || outcome.Wrote && p.hadGap(outcome)
 	if err != nil {
@@ -72,7 +68,7 @@ func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 	isFresh := outcome.Pristine && outcome.Wrote
 	movedOnly := p.layout == routing.Istios || outcome.Drift == rules.InPlace || outcome.Drift == rules.Outdated
 	p.staleQueries = p.staleQueries || outcome.Wrote && !isFresh && !movedOnly
-	want := p.target.routing(p.layout)
+	want := routingFor(p.target, p.layout)
 	if !p.pruned && !isFresh && want.Policy == (rules.Policy{}) {
 		if plan, err = p.router.Plan(want, p.network, routing.Leftovers); err != nil {
 			return drift, err
@@ -113,7 +109,7 @@ func (p *pass) planRoutingNow() (routing.Plan, error) {
 		return routing.Plan{}, err
 	}
 	now := targetOf(p.capture, p.network)
-	if !now.same(p.target) {
+	if !now.Equal(p.target) {
 		p.keeper.Invalidate()
 		p.routed, p.pruned = false, false
 	}
@@ -121,7 +117,7 @@ func (p *pass) planRoutingNow() (routing.Plan, error) {
 	if p.routed && p.layout == routing.Ours {
 		return routing.Plan{}, nil
 	}
-	want := now.routing(p.layout)
+	want := routingFor(now, p.layout)
 	want.LoWasDown = p.loWasDown
 	return p.router.Plan(want, p.network, routing.OnlyWanted)
 }
@@ -170,7 +166,7 @@ func (p *pass) dropStaleQueries() error {
 			return false
 		}
 		if set == nil {
-			set = p.target.build(p.target.stack, rules.Current)
+			set = p.target.Rules()
 		}
 		return isStale(q, set, p.network.Addrs)
 	})

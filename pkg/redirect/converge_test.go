@@ -51,7 +51,7 @@ func TestWhichFamiliesAPodGets(t *testing.T) {
 		"a sidecar in an IPv6 pod":               {sidecar, with(ipv6), rules.DualStack, false},
 		"a sidecar that has lost its address":    {sidecar, with(), rules.IPv4Only, true},
 	} {
-		if got := targetOf(c.capture, c.network); got.stack != c.stack || got.keepIPv6 != c.keepIPv6 {
+		if got := targetOf(c.capture, c.network); got.Stack != c.stack || got.KeepIPv6 != c.keepIPv6 {
 			t.Errorf("%s: got %+v", name, got)
 		}
 	}

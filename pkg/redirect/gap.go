@@ -27,11 +27,11 @@ func (p *pass) hadGap(found netfilter.Outcome) bool {
 		return !found.Pristine || !nlsock.TCPNeverUsed()
 	case found.Drift != rules.Changed:
 		return false
-	case p.applied.same(p.target):
+	case p.applied.Equal(p.target):
 		return true
 	}
 	// The rules are those of another plan, or of an unknown one. They have had a gap if they are not whole.
-	before := p.applied.capture
+	before := p.applied.Capture
 	if before == (rules.Capture{}) {
 		before = p.capture
 	}
@@ -44,10 +44,10 @@ func (p *pass) endEscaped() error {
 		return nil
 	}
 	g := gap{
-		set:       p.target.build(p.target.stack, rules.Current),
+		set:       p.target.Rules(),
 		sidecar:   p.capture.Sidecar,
 		addrs:     p.network.Addrs,
-		ownFirst:  p.keeper.Facts().OwnFirst,
+		ownFirst:  p.keeper.State().OwnFirst,
 		router:    &p.router,
 		diag:      nlsock.Socket{Protocol: unix.NETLINK_SOCK_DIAG},
 		listeners: map[uint16][]nlsock.TCPSocket{},

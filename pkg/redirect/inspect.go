@@ -73,12 +73,12 @@ func (p *Pod) Captures(ctx context.Context, c rules.Capture) (captures bool, err
 			return err
 		}
 		t := targetOf(c, network)
-		captures, err = p.reader().Captures(ctx, t.goal(), alike)
+		captures, err = p.reader().Captures(ctx, t, alike)
 		policy := rules.PolicyOf(c)
 		if !captures || policy == (rules.Policy{}) {
 			return err
 		}
-		families := slices.DeleteFunc(t.proxied().Families(), func(f rules.Family) bool {
+		families := slices.DeleteFunc(proxiedStack(t).Families(), func(f rules.Family) bool {
 			return !slices.ContainsFunc(network.Addrs, func(a netip.Addr) bool { return rules.FamilyOf(a) == f })
 		})
 		var router routing.Router

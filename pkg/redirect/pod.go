@@ -33,7 +33,7 @@ type Pod struct {
 	keeper  netfilter.Keeper
 	alarm   netfilter.Alarm
 	watched bool
-	target  target
+	target  netfilter.Target
 
 	// network holds if networkKnown is set, and the routing is right if routed is, until feed has news.
 	feed         *netfilter.Feed
@@ -47,30 +47,20 @@ type Pod struct {
 	// staleQueries says that the rules have changed, and conntrack has not been brought in line yet.
 	staleQueries bool
 	// applied is the target whose rules were last in place.
-	applied target
+	applied netfilter.Target
 	// escaped says that the rules have had a gap, whose connections have not been ended yet.
 	escaped bool
 }
 
-// State describes a pod's rules.
-type State struct {
-	// Backend is the one in use. It is iptables if the pod's own rules stood ahead of Istio's there.
-	Backend rules.Backend
-	// OwnNAT says that the pod has NAT rules of its own.
-	OwnNAT bool
-	// OwnFirst says that a rule of the pod's stands ahead of ours, in any table of iptables.
-	OwnFirst  bool
-	Protected bool
-	// Unprotected says why, if Protect was asked for.
-	Unprotected string
-	// Watched is false where OnChange does not hear of every change, so that the caller must poll.
-	Watched bool
-}
+// State describes a pod's rules. Where Watched is false, OnChange is not called for every change, and the
+// caller must poll.
+type State = netfilter.State
 
 // State is as of the last Apply or Check.
 func (p *Pod) State() State {
-	f := p.keeper.Facts()
-	return State{f.Backend, f.OwnNAT, f.OwnFirst, f.Protected, f.Unprotected, p.watched}
+	state := p.keeper.State()
+	state.Watched = state.Watched && p.watched
+	return state
 }
 
 // Close closes the Pod's sockets, which keep the namespace alive. The rules stay, no longer protected.
@@ -79,7 +69,7 @@ func (p *Pod) Close() {
 	p.alarm.Close()
 	p.keeper.Close()
 	p.feed.Close()
-	p.feed, p.target, p.applied = nil, target{}, target{}
+	p.feed, p.target, p.applied = nil, netfilter.Target{}, netfilter.Target{}
 	p.watched, p.networkKnown, p.routed, p.pruned = false, false, false, false
 }
 
@@ -100,14 +90,14 @@ func (p *Pod) Addresses() ([]netip.Addr, error) {
 // Check says how the namespace differs from c. It writes nothing, and reads the rules only if
 // somebody has written any since they were last found right.
 func (p *Pod) Check(ctx context.Context, c rules.Capture) (rules.Drift, error) {
-	return p.converge(ctx, request{c, netfilter.Check, routing.Ours})
+	return p.converge(ctx, c, netfilter.Check, routing.Ours)
 }
 
 // Apply makes the namespace capture as c says, and returns what it had to put right. It replaces
 // whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone. If the rules
 // were missing or altered, it ends the TCP connections that went past the proxy.
 func (p *Pod) Apply(ctx context.Context, c rules.Capture) (rules.Drift, error) {
-	return p.converge(ctx, request{c, netfilter.Apply, routing.Ours})
+	return p.converge(ctx, c, netfilter.Apply, routing.Ours)
 }
 
 // Remove takes out all that we or Istio put into the namespace.
@@ -122,7 +112,7 @@ func (p *Pod) HandBack(ctx context.Context, flavour rules.Backend, c rules.Captu
 		return errors.New("only iptables can be handed back to Istio")
 	}
 	p.Backend = flavour
-	_, err := p.converge(ctx, request{c, netfilter.Apply, routing.Istios})
+	_, err := p.converge(ctx, c, netfilter.Apply, routing.Istios)
 	return err
 }
 
@@ -130,19 +120,21 @@ func (p *Pod) configure() {
 	p.keeper.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
 }
 
-func (p *Pod) converge(ctx context.Context, r request) (drift rules.Drift, err error) {
+func (p *Pod) converge(
+	ctx context.Context, c rules.Capture, mode netfilter.Mode, layout routing.Layout,
+) (drift rules.Drift, err error) {
 	p.configure()
 	p.alarm.Silence()
 	err = p.NS.Do(func() (err error) {
-		pass := pass{Pod: p, request: r}
+		pass := pass{Pod: p, capture: c, mode: mode, layout: layout}
 		defer pass.router.Close()
 		drift, err = pass.run(ctx)
 		return err
 	})
 	isSet := p.alarm.Set(p.Watcher, p.OnChange, p.feed, p.keeper.Feed())
-	onIptables := p.keeper.Facts().Backend != rules.Nftables
-	p.watched = isSet && p.feed != nil && p.keeper.Feed() != nil && p.keeper.Facts().Backend != rules.IptablesLegacy
-	if err != nil && r.capture.Sidecar != nil && onIptables && p.NS.InOtherUserNamespace() {
+	onIptables := p.keeper.State().Backend != rules.Nftables
+	p.watched = isSet && p.feed != nil
+	if err != nil && c.Sidecar != nil && onIptables && p.NS.InOtherUserNamespace() {
 		err = fmt.Errorf(
 			"iptables cannot match the proxy's uid in a pod with hostUsers: false; set NATIVE_NFTABLES=true (%w)", err)
 	}

@@ -114,8 +114,8 @@ func TryProtection(ctx context.Context, b rules.Backend) error {
 		if _, err := pod.Apply(ctx, rules.Capture{Sidecar: &rules.Sidecar{}}); err != nil {
 			return err
 		}
-		if facts := pod.State(); !facts.Protected {
-			return errors.New(facts.Unprotected)
+		if state := pod.State(); !state.Protected {
+			return errors.New(state.Unprotected)
 		}
 		return nil
 	})

@@ -128,6 +128,14 @@ type Set struct {
 	rendered sync.Map
 }
 
+// InFormat returns the same rules, to be rendered in that format.
+func (s *Set) InFormat(format Format) *Set {
+	if format == s.Format {
+		return s
+	}
+	return &Set{Format: format, Scope: s.Scope, Rules: s.Rules, Alias: s.Alias, Members: s.Members}
+}
+
 // Rendered returns render(s), which it calls only once for each type of result. The Set must be
 // complete by then. Most pods of a node share a few Sets, so their rules are rendered just once.
 func Rendered[T any](s *Set, render func(*Set) T) T {

@@ -163,9 +163,9 @@ func (s *subject) converge(set *rules.Set, mode netfilter.Mode) (drift rules.Dri
 	var keeper netfilter.Keeper
 	keeper.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
 	defer keeper.Close()
-	goal := netfilter.Goal{Stack: rules.DualStack, Build: func(rules.Stack, rules.Format) *rules.Set { return set }}
+	target := netfilter.Target{Set: set, Stack: rules.DualStack}
 	err = s.NS.Do(func() error {
-		outcome, err := keeper.Converge(s.t.Context(), goal, mode)
+		outcome, err := keeper.Converge(s.t.Context(), target, mode)
 		drift = outcome.Drift
 		return err
 	})

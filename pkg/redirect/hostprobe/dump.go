@@ -26,7 +26,7 @@ func (h *Host) Dump(ctx context.Context) (string, error) {
 		var reader netfilter.Keeper
 		reader.Configure(netfilter.Config{NS: h.NS, Scope: rules.OnHost, Backend: backend})
 		defer reader.Close()
-		outcome, err = reader.Converge(ctx, netfilter.Goal{Build: h.build, Stack: h.wantedStack()}, netfilter.Check)
+		outcome, err = reader.Converge(ctx, h.target(h.wantedStack()), netfilter.Check)
 		return err
 	})
 	var text strings.Builder

@@ -167,9 +167,6 @@ func (h *Host) syncBranches() (changed bool, err error) {
 	return syncBranchRules(h.members())
 }
 
-// InKernel returns the addresses that the rule covers now, in any back end, whoever put them there.
-func (h *Host) InKernel(ctx context.Context) ([]netip.Addr, error) { return Members(ctx, h.NS) }
-
 // Empty reports that no pod has an address.
 func (h *Host) Empty() bool {
 	h.mu.Lock()

@@ -52,7 +52,7 @@ func (h *Host) converge(ctx context.Context, backend rules.Backend) (rules.Drift
 			return "", err
 		}
 	}
-	outcome, err := h.keeper.Converge(ctx, netfilter.Goal{Build: h.build, Stack: stack}, netfilter.Apply)
+	outcome, err := h.keeper.Converge(ctx, h.target(stack), netfilter.Apply)
 	if err != nil {
 		return outcome.Drift, err
 	}
@@ -90,16 +90,17 @@ func (h *Host) use(backend rules.Backend, stack rules.Stack) error {
 	return nil
 }
 
-func (h *Host) build(stack rules.Stack, format rules.Format) *rules.Set {
+// target returns the node's rule, with the members as they are now.
+func (h *Host) target(stack rules.Stack) netfilter.Target {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	var users []uint32
 	if !h.handedBack {
 		users = h.users()
 	}
-	set := rules.BuildHost(h.Probe, users, stack, format)
+	set := rules.BuildHost(h.Probe, users, stack, rules.Current)
 	set.Members = h.members()
-	return set
+	return netfilter.Target{Set: set, Stack: stack}
 }
 
 func (h *Host) users() []uint32 {
@@ -147,7 +148,7 @@ func (h *Host) remove(ctx context.Context) error {
 	h.configure(h.Backend)
 	h.keeper.Invalidate()
 	defer h.keeper.Invalidate()
-	outcome, err := h.keeper.Converge(ctx, netfilter.Goal{}, netfilter.Apply)
+	outcome, err := h.keeper.Converge(ctx, netfilter.Target{}, netfilter.Apply)
 	if err != nil {
 		return err
 	}

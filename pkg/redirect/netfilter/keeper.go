@@ -40,15 +40,6 @@ type Config struct {
 	IgnorePortID uint32
 }
 
-// A Goal is the wanted rules. Its zero value wants none.
-type Goal struct {
-	// Build is called only when the rules have to be read or written.
-	Build func(rules.Stack, rules.Format) *rules.Set
-	Stack rules.Stack
-	// KeepIPv6 says that IPv6 rules are not needed now, but that they are no fault either.
-	KeepIPv6 bool
-}
-
 // Mode says whether a call may write.
 type Mode uint8
 
@@ -69,12 +60,20 @@ type Outcome struct {
 	Outbound, Inbound bool
 }
 
-// Facts describe the rules, as of the last call.
-type Facts struct {
-	Backend                     rules.Backend
-	OwnNAT, OwnFirst, Protected bool
-	// Unprotected says why, if Protect was asked for.
+// State describes the rules, as of the last call.
+type State struct {
+	// Backend is the one in use. It is iptables if the pod's own rules stood ahead of Istio's there.
+	Backend rules.Backend
+	// OwnNAT says that the pod has NAT rules of its own.
+	OwnNAT bool
+	// OwnFirst says that a rule of the pod's stands ahead of ours, in any table of iptables.
+	OwnFirst bool
+	// Protected says that no other process can change the rules.
+	Protected bool
+	// Unprotected says why they are not protected, if Protect was asked for.
 	Unprotected string
+	// Watched says that every change to the rules brings a notification. Legacy iptables sends none.
+	Watched bool
 }
 
 // A Keeper looks after one namespace, where the calling thread must be. It is not safe for concurrent
@@ -83,7 +82,7 @@ type Keeper struct {
 	config Config
 	table  nft.Store
 	feed   *Feed
-	facts  Facts
+	state  State
 
 	// verified says that the rules were right when the feed was last drained and legacy was read.
 	verified   bool
@@ -101,32 +100,36 @@ func (k *Keeper) Configure(c Config) {
 		return
 	}
 	k.config, k.verified, k.stayed = c, false, false
-	k.facts.Backend = c.Backend
+	k.state.Backend = c.Backend
 	k.table.Scope, k.table.Protect = c.Scope, c.Protect
 	if k.table.Conn == nil {
 		k.table.Conn = nft.NewConn()
 	}
 }
 
-// Invalidate must be called when the goal changes.
+// Invalidate must be called when the target changes.
 func (k *Keeper) Invalidate() { k.verified = false }
 
 // Feed returns the subscription that tells of others' writes. It is nil before the first Converge,
 // and on a kernel without nf_tables.
 func (k *Keeper) Feed() *Feed { return k.feed }
 
-// Facts makes no system call.
-func (k *Keeper) Facts() Facts { return k.facts }
+// State makes no system call.
+func (k *Keeper) State() State {
+	state := k.state
+	state.Watched = k.feed != nil && state.Backend != rules.IptablesLegacy
+	return state
+}
 
 // Close closes the sockets. The rules stay, and the Keeper may be configured again.
 func (k *Keeper) Close() {
 	k.feed.Close()
 	k.table.Close()
-	*k = Keeper{facts: Facts{Backend: k.facts.Backend, OwnNAT: k.facts.OwnNAT, OwnFirst: k.facts.OwnFirst}}
+	*k = Keeper{state: State{Backend: k.state.Backend, OwnNAT: k.state.OwnNAT, OwnFirst: k.state.OwnFirst}}
 }
 
-// Converge says how the rules differ from the goal and, in mode Apply, makes them equal.
-func (k *Keeper) Converge(ctx context.Context, goal Goal, mode Mode) (out Outcome, err error) {
+// Converge says how the rules differ from the target and, in mode Apply, makes them equal.
+func (k *Keeper) Converge(ctx context.Context, target Target, mode Mode) (out Outcome, err error) {
 	untouched, err := k.untouched()
 	if untouched || err != nil {
 		return out, err
@@ -134,7 +137,7 @@ func (k *Keeper) Converge(ctx context.Context, goal Goal, mode Mode) (out Outcom
 	defer k.table.Conn.Close()
 	k.verified = false
 	for writes := 0; ; writes++ {
-		look, err := k.look(ctx, goal, mode)
+		look, err := k.look(ctx, target, mode)
 		if err != nil {
 			return out, err
 		}
@@ -142,7 +145,7 @@ func (k *Keeper) Converge(ctx context.Context, goal Goal, mode Mode) (out Outcom
 			out = Outcome{Drift: look.drift, Read: true, Pristine: look.stamp.pristine()}
 			out.Outbound, out.Inbound = look.outbound, look.inbound
 		}
-		k.note(look.judgement, goal)
+		k.note(look.judgement, target)
 		if !look.hasWork() {
 			k.trust(look.stamp)
 			return out, nil
@@ -155,7 +158,7 @@ func (k *Keeper) Converge(ctx context.Context, goal Goal, mode Mode) (out Outcom
 		}
 		done, err := k.write(ctx, look)
 		out.Wrote = true
-		k.note(look.judgement, goal)
+		k.note(look.judgement, target)
 		// These come when somebody has deleted or made a table since we looked, and for a missing module.
 		raced := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EEXIST)
 		if done || err != nil && (!raced || writes == MaxWrites-1) {
@@ -168,7 +171,7 @@ func (k *Keeper) untouched() (bool, error) {
 	if !k.verified || k.feed.Pending() {
 		return false, nil
 	}
-	if k.facts.Backend != rules.IptablesLegacy {
+	if k.state.Backend != rules.IptablesLegacy {
 		// What others keep in legacy tables matters only once it adds or removes a rule.
 		now, err := ipt.ReadLegacy(k.config.Scope, ipt.Shape)
 		return err == nil && now.Shape == k.legacy.Shape, err
@@ -183,7 +186,7 @@ func (k *Keeper) trust(s stamp) {
 	_, obstacle := k.table.Protection()
 	k.verified = !errors.Is(obstacle, nft.ErrOtherOwner)
 	k.verifiedAt, k.legacy = time.Now(), s.legacy
-	k.stayed = k.facts.Backend != k.config.Backend
+	k.stayed = k.state.Backend != k.config.Backend
 }
 
 // write does what a look calls for. It reports whether that is sure to be the last write by anybody.
@@ -219,20 +222,20 @@ func (k *Keeper) subscribe(s stamp) (err error) {
 	return err
 }
 
-func (k *Keeper) note(j judgement, goal Goal) {
+func (k *Keeper) note(j judgement, target Target) {
 	owned, obstacle := k.table.Protection()
-	k.facts = Facts{Backend: j.backend, OwnNAT: j.ownNAT, OwnFirst: j.ownFirst}
-	k.facts.Protected = owned && j.backend == rules.Nftables
+	k.state = State{Backend: j.backend, OwnNAT: j.ownNAT, OwnFirst: j.ownFirst}
+	k.state.Protected = owned && j.backend == rules.Nftables
 	switch {
-	case !k.config.Protect || k.facts.Protected || goal.Build == nil:
+	case !k.config.Protect || k.state.Protected || !target.wantsRules():
 	case j.backend != k.config.Backend:
-		k.facts.Unprotected = "the pod stays on iptables, where its own rules come first"
+		k.state.Unprotected = "the pod stays on iptables, where its own rules come first"
 	case j.backend != rules.Nftables:
-		k.facts.Unprotected = ErrNotNftables.Error()
+		k.state.Unprotected = ErrNotNftables.Error()
 	case obstacle != nil:
-		k.facts.Unprotected = obstacle.Error()
+		k.state.Unprotected = obstacle.Error()
 	default:
-		k.facts.Unprotected = "the table has not been taken yet"
+		k.state.Unprotected = "the table has not been taken yet"
 	}
 }
 

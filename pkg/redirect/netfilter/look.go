@@ -73,13 +73,13 @@ type look struct {
 	findings []finding
 }
 
-func (k *Keeper) look(ctx context.Context, goal Goal, mode Mode) (l *look, err error) {
+func (k *Keeper) look(ctx context.Context, target Target, mode Mode) (l *look, err error) {
 	l = &look{want: &rules.Set{}}
 	k.feed.Drain()
 	if l.stamp, err = k.readStamp(); err != nil {
 		return nil, err
 	}
-	isFirstWrite := mode == Apply && goal.Build != nil && l.stamp.pristine()
+	isFirstWrite := mode == Apply && target.wantsRules() && l.stamp.pristine()
 	if k.feed == nil && !isFirstWrite {
 		if err := k.subscribe(l.stamp); err != nil {
 			return nil, err
@@ -88,10 +88,10 @@ func (k *Keeper) look(ctx context.Context, goal Goal, mode Mode) (l *look, err e
 			return nil, err
 		}
 	}
-	if err := k.read(ctx, l, goal); err != nil {
+	if err := k.read(ctx, l, target); err != nil {
 		return nil, err
 	}
-	if goal.Build == nil {
+	if !target.wantsRules() {
 		l.judgement = judgeRemoval(k.config.Backend, l.findings)
 		return l, nil
 	}
@@ -108,10 +108,10 @@ func (k *Keeper) look(ctx context.Context, goal Goal, mode Mode) (l *look, err e
 	return l, nil
 }
 
-func (k *Keeper) read(ctx context.Context, l *look, goal Goal) error {
+func (k *Keeper) read(ctx context.Context, l *look, target Target) error {
 	l.stores = k.stores(l.stamp)
-	if goal.Build != nil {
-		l.want = goal.Build(goal.Stack, rules.Current)
+	if target.wantsRules() {
+		l.want = target.Rules()
 	}
 	if l.stamp.pristine() {
 		k.table.Reset()
@@ -127,8 +127,8 @@ func (k *Keeper) read(ctx context.Context, l *look, goal Goal) error {
 			return err
 		}
 		f := finding{backend: backend, Holding: holding, match: rules.Changed}
-		if f.Ours && goal.Build != nil {
-			if f.match, err = compare(s, goal, l.want); err != nil {
+		if f.Ours && target.wantsRules() {
+			if f.match, err = compare(s, target, l.want); err != nil {
 				return err
 			}
 		}
@@ -145,16 +145,16 @@ func (k *Keeper) read(ctx context.Context, l *look, goal Goal) error {
 }
 
 // compare tries each form that the wanted rules may have.
-func compare(s store, goal Goal, want *rules.Set) (rules.Drift, error) {
-	stacks := []rules.Stack{goal.Stack}
-	if goal.KeepIPv6 {
+func compare(s store, target Target, want *rules.Set) (rules.Drift, error) {
+	stacks := []rules.Stack{target.Stack}
+	if target.KeepIPv6 {
 		stacks = append(stacks, rules.DualStack)
 	}
 	for format := rules.Current; format >= rules.Format1; format-- {
 		for _, stack := range stacks {
 			candidate := want
-			if format != rules.Current || stack != goal.Stack {
-				candidate = goal.Build(stack, format)
+			if format != rules.Current || stack != target.Stack {
+				candidate = target.build(stack, format)
 			}
 			matches, err := s.Matches(candidate)
 			switch {
@@ -193,13 +193,13 @@ func (l *look) touchesLegacy() bool {
 
 // Captures reports whether any back end has the wanted rules in any format, or Istio's. It also takes
 // any other rules of ours that alike approves of. It changes nothing, not even what the Keeper knows.
-func (k *Keeper) Captures(ctx context.Context, goal Goal, alike func(rules.Holding) bool) (captures bool, err error) {
+func (k *Keeper) Captures(ctx context.Context, target Target, alike func(rules.Holding) bool) (captures bool, err error) {
 	defer k.table.Conn.Close()
 	l := &look{want: &rules.Set{}}
 	if l.stamp, err = k.readStamp(); err != nil {
 		return false, err
 	}
-	err = k.read(ctx, l, goal)
+	err = k.read(ctx, l, target)
 	if slices.ContainsFunc(l.findings, func(f finding) bool { return f.captures() || alike(f.Holding) }) {
 		return true, nil
 	}
