@@ -1,8 +1,6 @@
 package rules
 
-import (
-	"fmt"
-)
+import "fmt"
 
 // Backend is a way to put rules into the kernel.
 type Backend string
@@ -39,4 +37,37 @@ func (b Backend) Preference() Preference {
 		p.Flavour = "legacy"
 	}
 	return p
+}
+
+// A Holding is what one back end holds in a network namespace.
+type Holding struct {
+	// Present says that there are tables or chains with our names or Istio's, even if they are empty.
+	Present bool
+	// Ours says that some of them are not Istio's.
+	Ours bool
+	// Istio says that Istio's rules are there, and capture.
+	Istio bool
+	// Outbound and Inbound say that our NAT chains redirect such connections, and hold only our rules.
+	Outbound, Inbound bool
+	// OwnNAT says that the pod has NAT rules of its own.
+	OwnNAT bool
+	// OwnFirst says that a rule of the pod's stands ahead of the jump to our rules or Istio's.
+	OwnFirst bool
+	// Outranked says that a NAT chain of the pod's has our priority, and may run before ours.
+	Outranked bool
+	// Untidy says that even matching rules need a write, though no packet's fate depends on it.
+	Untidy bool
+}
+
+// A Receipt says what traces a write has left, so that somebody else's write shows beside them.
+type Receipt struct {
+	// Commits counts nf_tables transactions.
+	Commits uint32
+	// LegacyEntries counts the entries that were added to legacy iptables.
+	LegacyEntries int
+}
+
+// Plus returns the traces of both writes.
+func (r Receipt) Plus(other Receipt) Receipt {
+	return Receipt{r.Commits + other.Commits, r.LegacyEntries + other.LegacyEntries}
 }
