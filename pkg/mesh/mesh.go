@@ -62,7 +62,7 @@ func (s Settings) Decide(pod *Pod, namespaceLabels map[string]string) (Plan, err
 	why := "ambient mode is off"
 	switch {
 	case s.IsOwn(pod.Namespace, pod.Name):
-		why = "ambient pods need it in order to start"
+		why = "the agent and ztunnel are never captured"
 	case s.Ambient:
 		var isSelected bool
 		isSelected, why = selected(s.Selectors, pod.Labels, namespaceLabels)

@@ -69,6 +69,7 @@ func readAnnotations(s *rules.Sidecar, annotations map[string]string) error {
 	r := listReader{annotations: annotations}
 	switch interceptionMode(annotations) {
 	case "", "REDIRECT":
+		s.TProxy = false
 	case "TPROXY":
 		s.TProxy = true
 	default:

@@ -59,17 +59,16 @@ func (c *call) addAlone(ns *netns.NS, noAgent error) error {
 	if err != nil {
 		return err
 	}
-	switch plan.Mode {
-	case mesh.Ambient:
+	if plan.Mode == mesh.Ambient {
 		return fail(types.ErrTryAgainLater,
 			"%s is an ambient pod, which needs the agent. Check the %s pod on this node (%v)",
 			c.podName(), agentapi.DaemonSetName, noAgent)
-	case mesh.Sidecar:
+	}
+	if plan.Mode == mesh.Sidecar {
 		plan.Capture = redirect.ForNewSandbox(ns, plan.Capture, c.sandbox.IPs, c.IPv6Primary)
 		if err := c.program(ns, plan.Capture); err != nil {
 			return err
 		}
-	case mesh.None:
 	}
 
 	entry := record.Record{Sandbox: c.sandbox, NS: ns.ID, Sidecar: plan.Capture.Sidecar, Writer: agentapi.Version}
@@ -99,7 +98,7 @@ func (c *call) program(ns *netns.NS, capture rules.Capture) error {
 	return err
 }
 
-// checkAlone only looks. A runtime may destroy the pod for a failure, so it fails only on evidence.
+// checkAlone writes nothing. A runtime may destroy the pod for a failure, so it fails only on evidence.
 func (c *call) checkAlone(ns *netns.NS, noAgent error) error {
 	capture, err := c.expectedCapture(ns, noAgent)
 	captures := true

@@ -37,7 +37,7 @@ type call struct {
 	started time.Time
 	// result is what ADD prints.
 	result []byte
-	// agentKnows is set when the outcome is the agent's own answer, which it has logged.
+	// agentKnows is set when the result is the agent's own answer, which it has logged.
 	agentKnows bool
 }
 

@@ -18,7 +18,7 @@ const maxSockets = 1 << 16
 
 // hadGap reports whether connections can have gone past the proxy that the rules of their time should have
 // captured. A new plan, a new release and a takeover leave none.
-func (p *pass) hadGap(found netfilter.Outcome) bool {
+func (p *pass) hadGap(found netfilter.Result) bool {
 	switch {
 	case p.capture == (rules.Capture{}):
 		return false
@@ -47,7 +47,7 @@ func (p *pass) endEscaped() error {
 		set:       p.target.Rules(),
 		sidecar:   p.capture.Sidecar,
 		addrs:     p.network.Addrs,
-		ownFirst:  p.keeper.State().OwnFirst,
+		ownFirst:  p.syncer.State().OwnFirst,
 		router:    &p.router,
 		diag:      nlsock.Socket{Protocol: unix.NETLINK_SOCK_DIAG},
 		listeners: map[uint16][]nlsock.TCPSocket{},
@@ -86,11 +86,12 @@ func (g *gap) end() error {
 	count := 0
 	err := nlsock.ListTCP(func(s nlsock.TCPSocket) {
 		count++
-		switch {
-		case count > maxSockets:
-		case s.Listening:
+		if count > maxSockets {
+			return
+		}
+		if s.Listening {
 			g.listeners[s.Local.Port()] = append(g.listeners[s.Local.Port()], s)
-		default:
+		} else {
 			g.sockets[ends{s.Local, s.Peer}] = s
 		}
 	})

@@ -50,15 +50,16 @@ func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr, ipv6Pri
 	return fixed
 }
 
-// reader returns a Keeper for looking, which leaves the Pod's own as it is. Any back end can look at all.
-func (p *Pod) reader() *netfilter.Keeper {
-	var k netfilter.Keeper
-	k.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: cmp.Or(p.Backend, rules.IptablesLegacy)})
-	return &k
+// reader returns a Syncer for reading only, so that the Pod's own keeps its state. It reads every back end,
+// whichever it is configured with.
+func (p *Pod) reader() *netfilter.Syncer {
+	var reader netfilter.Syncer
+	reader.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: cmp.Or(p.Backend, rules.IptablesLegacy)})
+	return &reader
 }
 
 // Captures reports whether the pod's traffic is captured: by our rules in any back end or release, or
-// by Istio's. It only looks. For an ambient pod, c need not have the node's settings for DNS, IPv6 and
+// by Istio's. It writes nothing. For an ambient pod, c need not have the node's settings for DNS, IPv6 and
 // probes, which only the agent knows.
 func (p *Pod) Captures(ctx context.Context, c rules.Capture) (captures bool, err error) {
 	if c == (rules.Capture{}) {

@@ -30,12 +30,13 @@ type Pod struct {
 	Watcher  *netfilter.Watcher
 	OnChange func()
 
-	keeper  netfilter.Keeper
-	alarm   netfilter.Alarm
+	syncer  netfilter.Syncer
+	watch   netfilter.Watch
 	watched bool
 	target  netfilter.Target
 
-	// network holds if networkKnown is set, and the routing is right if routed is, until feed has news.
+	// feed reports changes to links, addresses and routes. Until it does, network is up to date if
+	// networkKnown is set, and the routing is right if routed is.
 	feed         *netfilter.Feed
 	network      routing.Network
 	networkKnown bool
@@ -58,7 +59,7 @@ type State = netfilter.State
 
 // State is as of the last Apply or Check.
 func (p *Pod) State() State {
-	state := p.keeper.State()
+	state := p.syncer.State()
 	state.Watched = state.Watched && p.watched
 	return state
 }
@@ -66,8 +67,8 @@ func (p *Pod) State() State {
 // Close closes the Pod's sockets, which keep the namespace alive. The rules stay, no longer protected.
 // The Pod may be used again.
 func (p *Pod) Close() {
-	p.alarm.Close()
-	p.keeper.Close()
+	p.watch.Close()
+	p.syncer.Close()
 	p.feed.Close()
 	p.feed, p.target, p.applied = nil, netfilter.Target{}, netfilter.Target{}
 	p.watched, p.networkKnown, p.routed, p.pruned = false, false, false, false
@@ -75,7 +76,7 @@ func (p *Pod) Close() {
 
 // Addresses returns the namespace's routable addresses, but for those on lo.
 func (p *Pod) Addresses() ([]netip.Addr, error) {
-	// The news stays in the feed, for the watcher and the next Apply.
+	// The notifications stay in the feed, for the watcher and the next Apply.
 	if p.networkKnown && !p.feed.Pending() {
 		return p.network.Addrs, nil
 	}
@@ -90,14 +91,14 @@ func (p *Pod) Addresses() ([]netip.Addr, error) {
 // Check says how the namespace differs from c. It writes nothing, and reads the rules only if
 // somebody has written any since they were last found right.
 func (p *Pod) Check(ctx context.Context, c rules.Capture) (rules.Drift, error) {
-	return p.converge(ctx, c, netfilter.Check, routing.Ours)
+	return p.sync(ctx, c, netfilter.Check, routing.Ours)
 }
 
 // Apply makes the namespace capture as c says, and returns what it had to put right. It replaces
 // whatever we or Istio left in any back end, and leaves the pod's own rules and routes alone. If the rules
 // were missing or altered, it ends the TCP connections that went past the proxy.
 func (p *Pod) Apply(ctx context.Context, c rules.Capture) (rules.Drift, error) {
-	return p.converge(ctx, c, netfilter.Apply, routing.Ours)
+	return p.sync(ctx, c, netfilter.Apply, routing.Ours)
 }
 
 // Remove takes out all that we or Istio put into the namespace.
@@ -112,28 +113,28 @@ func (p *Pod) HandBack(ctx context.Context, flavour rules.Backend, c rules.Captu
 		return errors.New("only iptables can be handed back to Istio")
 	}
 	p.Backend = flavour
-	_, err := p.converge(ctx, c, netfilter.Apply, routing.Istios)
+	_, err := p.sync(ctx, c, netfilter.Apply, routing.Istios)
 	return err
 }
 
 func (p *Pod) configure() {
-	p.keeper.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
+	p.syncer.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
 }
 
-func (p *Pod) converge(
+func (p *Pod) sync(
 	ctx context.Context, c rules.Capture, mode netfilter.Mode, layout routing.Layout,
 ) (drift rules.Drift, err error) {
 	p.configure()
-	p.alarm.Silence()
+	p.watch.Disarm()
 	err = p.NS.Do(func() (err error) {
 		pass := pass{Pod: p, capture: c, mode: mode, layout: layout}
 		defer pass.router.Close()
 		drift, err = pass.run(ctx)
 		return err
 	})
-	isSet := p.alarm.Set(p.Watcher, p.OnChange, p.feed, p.keeper.Feed())
-	onIptables := p.keeper.State().Backend != rules.Nftables
-	p.watched = isSet && p.feed != nil
+	isArmed := p.watch.Arm(p.Watcher, p.OnChange, p.feed, p.syncer.Feed())
+	onIptables := p.syncer.State().Backend != rules.Nftables
+	p.watched = isArmed && p.feed != nil
 	if err != nil && c.Sidecar != nil && onIptables && p.NS.InOtherUserNamespace() {
 		err = fmt.Errorf(
 			"iptables cannot match the proxy's uid in a pod with hostUsers: false; set NATIVE_NFTABLES=true (%w)", err)

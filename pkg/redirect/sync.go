@@ -18,7 +18,8 @@ type pass struct {
 	router  routing.Router
 }
 
-// run goes round again if somebody else may have changed the routing while we did.
+// run returns the drift that it first found. It repeats the work if somebody else may have changed the
+// routing while we did.
 func (p *pass) run(ctx context.Context) (first rules.Drift, err error) {
 	for round := range netfilter.MaxWrites + 1 {
 		p.router.Writes = 0
@@ -40,45 +41,47 @@ func (p *pass) run(ctx context.Context) (first rules.Drift, err error) {
 
 // round puts the routing in before the rules that need it, and takes it out after them.
 func (p *pass) round(ctx context.Context) (rules.Drift, error) {
-	plan, err := p.planRouting()
+	diff, err := p.diffRouting()
 	if err != nil {
 		return "", err
 	}
 	if p.mode == netfilter.Apply {
-		if err := p.router.Add(plan); err != nil {
-			return plan.Drift, err
+		if err := p.router.Add(diff); err != nil {
+			return diff.Drift, err
 		}
 	}
-	outcome, err := p.keeper.Converge(ctx, p.target, p.mode)
-	drift := combine(outcome.Drift, plan.Drift)
-	p.escaped = p.escaped || outcome.Wrote && p.hadGap(outcome)
+	result, err := p.syncer.Sync(ctx, p.target, p.mode)
+	drift := combine(result.Drift, diff.Drift)
+	p.escaped = p.escaped || result.Wrote && p.hadGap(result)
 	if err != nil {
 		return drift, err
 	}
 	if p.mode == netfilter.Check {
-		p.routed = plan.Tidy()
+		p.routed = diff.Empty()
 		return drift, nil
 	}
 
 	p.applied = p.target
-	isFresh := outcome.Pristine && outcome.Wrote
-	movedOnly := p.layout == routing.Istios || outcome.Drift == rules.InPlace || outcome.Drift == rules.Outdated
-	p.staleQueries = p.staleQueries || outcome.Wrote && !isFresh && !movedOnly
+	isFresh := result.Pristine && result.Wrote
+	movedOnly := p.layout == routing.Istios || result.Drift == rules.InPlace || result.Drift == rules.Outdated
+	p.staleQueries = p.staleQueries || result.Wrote && !isFresh && !movedOnly
 	want := routingFor(p.target, p.layout)
 	if !p.pruned && !isFresh && want.Policy == (rules.Policy{}) {
-		if plan, err = p.router.Plan(want, p.network, routing.Leftovers); err != nil {
+		if diff, err = p.router.Diff(want, p.network, routing.Leftovers); err != nil {
 			return drift, err
 		}
 	}
-	err = p.router.Remove(plan)
+	err = p.router.Remove(diff)
 	p.routed, p.pruned = err == nil && p.layout == routing.Ours, err == nil
 	p.loWasDown = p.loWasDown && (err != nil || !p.network.LoIPv6)
-	if plan.ChangesAddresses() {
+	if diff.ChangesAddresses() {
 		p.networkKnown = false
 	}
 	return drift, err
 }
 
+// combine returns the drift to report. That of the rules comes first, unless they are in place, or
+// only outdated while their routing is lost.
 func combine(ofRules, ofRouting rules.Drift) rules.Drift {
 	if ofRules == rules.InPlace || ofRules == rules.Outdated && ofRouting == rules.Routes {
 		return ofRouting
@@ -86,36 +89,36 @@ func combine(ofRules, ofRouting rules.Drift) rules.Drift {
 	return ofRules
 }
 
-// planRouting brings network and target up to date, and says what the routing lacks.
-func (p *pass) planRouting() (routing.Plan, error) {
+// diffRouting brings network and target up to date, and says what the routing lacks.
+func (p *pass) diffRouting() (routing.Diff, error) {
 	wasRouted := p.routed
-	plan, err := p.planRoutingNow()
-	if err != nil || !wasRouted || plan.Drift != rules.Routes || p.mode == netfilter.Check {
-		return plan, err
+	diff, err := p.diffRoutingNow()
+	if err != nil || !wasRouted || diff.Drift != rules.Routes || p.mode == netfilter.Check {
+		return diff, err
 	}
 	// Switching IPv6 off takes routes and addresses away one by one. Half-way, that looks like damage.
 	if err := p.router.RaiseLoopback(); err != nil {
-		return plan, err
+		return diff, err
 	}
-	return p.planRoutingNow()
+	return p.diffRoutingNow()
 }
 
-func (p *pass) planRoutingNow() (routing.Plan, error) {
+func (p *pass) diffRoutingNow() (routing.Diff, error) {
 	if err := p.readNetwork(); err != nil {
-		return routing.Plan{}, err
+		return routing.Diff{}, err
 	}
 	now := targetOf(p.capture, p.network)
 	if !now.Equal(p.target) {
-		p.keeper.Invalidate()
+		p.syncer.Invalidate()
 		p.routed, p.pruned = false, false
 	}
 	p.target = now
 	if p.routed && p.layout == routing.Ours {
-		return routing.Plan{}, nil
+		return routing.Diff{}, nil
 	}
 	want := routingFor(now, p.layout)
 	want.LoWasDown = p.loWasDown
-	return p.router.Plan(want, p.network, routing.OnlyWanted)
+	return p.router.Diff(want, p.network, routing.OnlyWanted)
 }
 
 func (p *pass) readNetwork() (err error) {

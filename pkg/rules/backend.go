@@ -59,15 +59,16 @@ type Holding struct {
 	Untidy bool
 }
 
-// A Receipt says what traces a write has left, so that somebody else's write shows beside them.
-type Receipt struct {
+// A WriteCount says how far a write advances the kernel's counters. If they have moved further, somebody
+// else has written too.
+type WriteCount struct {
 	// Commits counts nf_tables transactions.
 	Commits uint32
 	// LegacyEntries counts the entries that were added to legacy iptables.
 	LegacyEntries int
 }
 
-// Plus returns the traces of both writes.
-func (r Receipt) Plus(other Receipt) Receipt {
-	return Receipt{r.Commits + other.Commits, r.LegacyEntries + other.LegacyEntries}
+// Plus returns the count of both writes.
+func (r WriteCount) Plus(other WriteCount) WriteCount {
+	return WriteCount{r.Commits + other.Commits, r.LegacyEntries + other.LegacyEntries}
 }

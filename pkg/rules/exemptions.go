@@ -25,12 +25,8 @@ func (c Capture) Exemptions(addrs []netip.Addr) []string {
 	if c.Sidecar != nil {
 		phrases = c.Sidecar.exemptions(addrs)
 	}
-	switch {
-	case !c.MissesIPv6(addrs):
-	case c.Sidecar != nil:
-		phrases = append(phrases, "all IPv6 traffic ("+annotation.ProxyDualStack+")")
-	default:
-		phrases = append(phrases, "all IPv6 traffic (AMBIENT_IPV6)")
+	if c.MissesIPv6(addrs) {
+		phrases = append(phrases, "all IPv6 traffic ("+c.ipv6Setting()+")")
 	}
 	return phrases
 }
@@ -46,14 +42,15 @@ func (s *Sidecar) exemptions(addrs []netip.Addr) (p phrases) {
 	}
 	p.add("outbound ports", annotation.ExcludeOutboundPorts, Cond{Ports: withoutProxyPorts(s.ExcludeOutboundPorts)})
 	p.add("outbound ranges", annotation.ExcludeOutboundIPRanges, Cond{Prefixes: s.ExcludeOutboundRanges})
-	switch {
-	case s.includesEverything(addrs):
-	case len(s.OutboundRanges) > 0:
-		p.add("outbound ranges other than", annotation.IncludeOutboundIPRanges, Cond{Prefixes: s.OutboundRanges})
-	case len(s.OutboundPorts) > 0:
-		p.add("outbound ports other than", annotation.IncludeOutboundPorts, Cond{Ports: s.OutboundPorts})
-	default:
-		p = append(p, "all outbound traffic ("+annotation.IncludeOutboundIPRanges+")")
+	if !s.includesEverything(addrs) {
+		switch {
+		case len(s.OutboundRanges) > 0:
+			p.add("outbound ranges other than", annotation.IncludeOutboundIPRanges, Cond{Prefixes: s.OutboundRanges})
+		case len(s.OutboundPorts) > 0:
+			p.add("outbound ports other than", annotation.IncludeOutboundPorts, Cond{Ports: s.OutboundPorts})
+		default:
+			p = append(p, "all outbound traffic ("+annotation.IncludeOutboundIPRanges+")")
+		}
 	}
 	p.add("interfaces", annotation.ExcludeInterfaces, Cond{Interfaces: s.ExcludeInterfaces})
 	return p
@@ -97,4 +94,12 @@ func (p *phrases) add(what, key string, list Cond) {
 		text += fmt.Sprintf(" and %d more", list.Len()-most)
 	}
 	*p = append(*p, fmt.Sprintf("%s %s (%s)", what, text, key))
+}
+
+// ipv6Setting names the setting that decides whether the pod's IPv6 traffic is captured.
+func (c Capture) ipv6Setting() string {
+	if c.Sidecar != nil {
+		return annotation.ProxyDualStack
+	}
+	return "AMBIENT_IPV6"
 }

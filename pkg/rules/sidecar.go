@@ -76,10 +76,9 @@ func (s *Sidecar) outbound(out Chain) {
 		}
 		out.Redirect("the proxy calls its own pod", inboundPort, TCP, OverLo, byProxy, Not(toLocalhost()), Not(direct))
 		switch {
-		case capturesLoopback:
-		case s.DNS:
+		case !capturesLoopback && s.DNS:
 			out.Pass(whyOwnPod, TCP, OverLo, Not(byProxy), Not(toPort(53)))
-		default:
+		case !capturesLoopback:
 			out.Pass(whyOwnPod, OverLo, Not(byProxy))
 		}
 		out.Pass(whyProxy, byProxy)

@@ -3,8 +3,6 @@ package rules
 import (
 	"net/netip"
 	"slices"
-
-	"istio-cni/pkg/annotation"
 )
 
 // Connection is the first packet of a connection into or out of a pod.
@@ -36,11 +34,8 @@ func (c Capture) Trace(addrs []netip.Addr, conn Connection) Verdict {
 	switch {
 	case c == Capture{}:
 		return Verdict{Why: "the pod is not in the mesh"}
-	case set.Has(FamilyOf(conn.To.Addr())):
-	case c.Sidecar != nil:
-		return Verdict{Why: annotation.ProxyDualStack}
-	default:
-		return Verdict{Why: "AMBIENT_IPV6"}
+	case !set.Has(FamilyOf(conn.To.Addr())):
+		return Verdict{Why: c.ipv6Setting()}
 	}
 	r, found := set.Decider(addrs, Packet{Connection: conn})
 	switch {

@@ -158,15 +158,15 @@ func (s *subject) sourceFor(text string, family int) netip.Addr {
 	return s.Address(source, family)
 }
 
-// converge uses a Keeper that knows nothing yet, so that it has to read the rules.
-func (s *subject) converge(set *rules.Set, mode netfilter.Mode) (drift rules.Drift, err error) {
-	var keeper netfilter.Keeper
-	keeper.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
-	defer keeper.Close()
+// sync uses a Syncer that knows nothing yet, so that it has to read the rules.
+func (s *subject) sync(set *rules.Set, mode netfilter.Mode) (drift rules.Drift, err error) {
+	var syncer netfilter.Syncer
+	syncer.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
+	defer syncer.Close()
 	target := netfilter.Target{Set: set, Stack: rules.DualStack}
 	err = s.NS.Do(func() error {
-		outcome, err := keeper.Converge(s.t.Context(), target, mode)
-		drift = outcome.Drift
+		result, err := syncer.Sync(s.t.Context(), target, mode)
+		drift = result.Drift
 		return err
 	})
 	return drift, err
@@ -179,8 +179,8 @@ func TestEveryFormOfRuleDoesWhatItsTraceSays(t *testing.T) {
 		d := modelDice{newDice(backend), t, firstSourcePort}
 		for range 40 {
 			set := d.set()
-			_, applyErr := s.converge(set, netfilter.Apply)
-			drift, err := s.converge(set, netfilter.Check)
+			_, applyErr := s.sync(set, netfilter.Apply)
+			drift, err := s.sync(set, netfilter.Check)
 			Must(t, errors.Join(applyErr, err,
 				Expect(drift == rules.InPlace, "seed %d: these read back as %q:\n%s", *seed, drift, set.NftTable())))
 

@@ -21,17 +21,17 @@ func (h *Host) Dump(ctx context.Context) (string, error) {
 		return "the probe rule has not been written\n", nil
 	}
 
-	var outcome netfilter.Outcome
+	var result netfilter.Result
 	checkErr := h.NS.Do(func() (err error) {
-		var reader netfilter.Keeper
+		var reader netfilter.Syncer
 		reader.Configure(netfilter.Config{NS: h.NS, Scope: rules.OnHost, Backend: backend})
 		defer reader.Close()
-		outcome, err = reader.Converge(ctx, h.target(h.wantedStack()), netfilter.Check)
+		result, err = reader.Sync(ctx, h.target(h.wantedStack()), netfilter.Check)
 		return err
 	})
 	var text strings.Builder
 	if checkErr == nil {
-		fmt.Fprintf(&text, "the probe rule on %s is %s\n", backend, cmp.Or(outcome.Drift, "as wanted"))
+		fmt.Fprintf(&text, "the probe rule on %s is %s\n", backend, cmp.Or(result.Drift, "as wanted"))
 	}
 	fmt.Fprintf(&text, "families %v, sources %v, users %v\n", families, h.Probe, h.users())
 	members, err := Members(ctx, h.NS)

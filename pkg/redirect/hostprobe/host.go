@@ -39,10 +39,10 @@ type Host struct {
 
 	// ruleMu guards the rule and what follows it here. Its holder may wait for iptables, and for mu.
 	ruleMu   sync.Mutex
-	keeper   netfilter.Keeper
+	syncer   netfilter.Syncer
 	stack    rules.Stack
 	ruleFeed *netfilter.Feed
-	alarm    netfilter.Alarm
+	watch    netfilter.Watch
 	// ipsetsGone says that no ipset is left from another back end.
 	ipsetsGone bool
 	watched    atomic.Bool
@@ -195,7 +195,7 @@ func (h *Host) HandBack(ctx context.Context, flavour rules.Backend) error {
 	h.mu.Lock()
 	h.handedBack = true
 	h.mu.Unlock()
-	h.keeper.Invalidate()
+	h.syncer.Invalidate()
 	_, err := h.apply(ctx, flavour)
 	return err
 }
@@ -207,7 +207,7 @@ func (h *Host) Remove(ctx context.Context) error {
 	h.mu.Lock()
 	h.inUse = ""
 	h.mu.Unlock()
-	h.alarm.Silence()
+	h.watch.Disarm()
 	return h.NS.Do(func() error { return h.remove(ctx) })
 }
 
@@ -215,8 +215,8 @@ func (h *Host) Remove(ctx context.Context) error {
 func (h *Host) Close() {
 	h.ruleMu.Lock()
 	defer h.ruleMu.Unlock()
-	h.alarm.Close()
-	h.keeper.Close()
+	h.watch.Close()
+	h.syncer.Close()
 	h.ruleFeed.Close()
 	h.ruleFeed = nil
 	h.watched.Store(false)

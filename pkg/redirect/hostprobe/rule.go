@@ -14,13 +14,13 @@ import (
 // The functions here need ruleMu.
 
 func (h *Host) apply(ctx context.Context, backend rules.Backend) (drift rules.Drift, err error) {
-	h.alarm.Silence()
+	h.watch.Disarm()
 	err = h.NS.Do(func() (err error) {
-		drift, err = h.converge(ctx, backend)
+		drift, err = h.syncAll(ctx, backend)
 		return err
 	})
-	isSet := h.alarm.Set(h.Watcher, h.OnChange, h.keeper.Feed(), h.ruleFeed)
-	h.watched.Store(isSet && backend == rules.Nftables && h.keeper.Feed() != nil)
+	isArmed := h.watch.Arm(h.Watcher, h.OnChange, h.syncer.Feed(), h.ruleFeed)
+	h.watched.Store(isArmed && backend == rules.Nftables && h.syncer.Feed() != nil)
 	if err != nil {
 		return drift, fmt.Errorf("the node's probe rule: %w", err)
 	}
@@ -28,16 +28,17 @@ func (h *Host) apply(ctx context.Context, backend rules.Backend) (drift rules.Dr
 }
 
 func (h *Host) configure(backend rules.Backend) {
-	h.keeper.Configure(netfilter.Config{
+	h.syncer.Configure(netfilter.Config{
 		NS: h.NS, Scope: rules.OnHost, Backend: backend, LockFile: h.LockFile, IgnorePortID: h.editorPortID,
 	})
 }
 
-func (h *Host) converge(ctx context.Context, backend rules.Backend) (rules.Drift, error) {
+// syncAll puts the rule, its sets and the routes of branch interfaces right.
+func (h *Host) syncAll(ctx context.Context, backend rules.Backend) (rules.Drift, error) {
 	stack := h.wantedStack()
 	if stack != h.stack {
 		h.stack = stack
-		h.keeper.Invalidate()
+		h.syncer.Invalidate()
 	}
 	if err := h.use(backend, stack); err != nil {
 		return "", err
@@ -52,19 +53,19 @@ func (h *Host) converge(ctx context.Context, backend rules.Backend) (rules.Drift
 			return "", err
 		}
 	}
-	outcome, err := h.keeper.Converge(ctx, h.target(stack), netfilter.Apply)
+	result, err := h.syncer.Sync(ctx, h.target(stack), netfilter.Apply)
 	if err != nil {
-		return outcome.Drift, err
+		return result.Drift, err
 	}
 	if backend == rules.Nftables {
-		if membersChanged, err = h.settleNftables(outcome); err != nil {
-			return outcome.Drift, err
+		if membersChanged, err = h.settleNftables(result); err != nil {
+			return result.Drift, err
 		}
 	}
-	routesChanged, err := h.convergeBranches()
+	routesChanged, err := h.watchAndSyncBranches()
 	switch {
-	case outcome.Drift != rules.InPlace:
-		return outcome.Drift, err
+	case result.Drift != rules.InPlace:
+		return result.Drift, err
 	case membersChanged:
 		return rules.Changed, err
 	case routesChanged:
@@ -118,14 +119,14 @@ func (h *Host) lockedSync(sync func() (changed bool, err error)) (bool, error) {
 }
 
 // settleNftables brings the sets up to date, with what Set was told while the table was written too.
-func (h *Host) settleNftables(outcome netfilter.Outcome) (changed bool, err error) {
+func (h *Host) settleNftables(result netfilter.Result) (changed bool, err error) {
 	// The kernel frees a deleted rule's hold on an ipset a moment later; then the next call gets it.
-	if outcome.Wrote || !h.ipsetsGone {
+	if result.Wrote || !h.ipsetsGone {
 		h.ipsetsGone = destroyIpsets()
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if !outcome.Read && !h.behind {
+	if !result.Read && !h.behind {
 		return false, nil
 	}
 	changed, err = h.syncMembers()
@@ -133,10 +134,10 @@ func (h *Host) settleNftables(outcome netfilter.Outcome) (changed bool, err erro
 	return changed, err
 }
 
-func (h *Host) convergeBranches() (changed bool, err error) {
+func (h *Host) watchAndSyncBranches() (changed bool, err error) {
 	h.ruleFeed.Drain()
 	if h.ruleFeed == nil && h.BranchENI && h.Watcher != nil {
-		// AWS adds routing rules when it starts to use branch interfaces, so this hears of that too.
+		// AWS adds routing rules when it starts to use branch interfaces, so this feed reports that too.
 		if h.ruleFeed, err = netfilter.Subscribe(netfilter.RoutingRulesTopic); err != nil {
 			return false, err
 		}
@@ -146,15 +147,15 @@ func (h *Host) convergeBranches() (changed bool, err error) {
 
 func (h *Host) remove(ctx context.Context) error {
 	h.configure(h.Backend)
-	h.keeper.Invalidate()
-	defer h.keeper.Invalidate()
-	outcome, err := h.keeper.Converge(ctx, netfilter.Target{}, netfilter.Apply)
+	h.syncer.Invalidate()
+	defer h.syncer.Invalidate()
+	result, err := h.syncer.Sync(ctx, netfilter.Target{}, netfilter.Apply)
 	if err != nil {
 		return err
 	}
 	// There may be no next call, so this one waits for the kernel to let go of the ipsets.
 	h.ipsetsGone = destroyIpsets()
-	for tries := 0; !h.ipsetsGone && outcome.Wrote && tries < 50; tries++ {
+	for tries := 0; !h.ipsetsGone && result.Wrote && tries < 50; tries++ {
 		time.Sleep(10 * time.Millisecond)
 		h.ipsetsGone = destroyIpsets()
 	}

@@ -64,7 +64,7 @@ type Legacy struct {
 	// Large says that a table was too large to copy, so an edit that keeps its shape does not show.
 	Large bool
 
-	ipv4, ipv6 glance
+	ipv4, ipv6 summary
 }
 
 // ReadLegacy reads the raw, mangle and nat tables of the calling thread's namespace.
@@ -97,21 +97,21 @@ func tableNames(abi legacyABI) ([]string, error) {
 	return slices.DeleteFunc(strings.Fields(string(text[:n])), isOther), nil
 }
 
-func (l *Legacy) readFamily(scope rules.Scope, f rules.Family, depth Depth) (g glance, err error) {
+func (l *Legacy) readFamily(scope rules.Scope, f rules.Family, depth Depth) (seen summary, err error) {
 	abi := abiOf(f)
 	names, err := tableNames(abi)
 	if len(names) == 0 {
-		return g, err
+		return seen, err
 	}
 	socket, err := unix.Socket(int(f), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return g, err
+		return seen, err
 	}
 	defer func() { _ = unix.Close(socket) }()
 	for _, name := range names {
 		table, err := readTable(socket, abi, name, depth)
 		if err != nil {
-			return g, fmt.Errorf("table %s: %w", name, err)
+			return seen, fmt.Errorf("table %s: %w", name, err)
 		}
 		large := table.size > maxCopied
 		l.Shape += maphash.Bytes(seed, table.info) * uint64(f+1)
@@ -120,10 +120,11 @@ func (l *Legacy) readFamily(scope rules.Scope, f rules.Family, depth Depth) (g g
 		l.Large = l.Large || large
 		isNAT := name == string(rules.NAT)
 		hasChain := func(chain string) bool { return bytes.Contains(table.contents, []byte(chain+"\x00")) }
-		g.hasNAT = g.hasNAT || isNAT && table.entries > 0
-		g.occupied = g.occupied || large && (isNAT || scope == rules.InPod) || slices.ContainsFunc(markers(scope), hasChain)
+		seen.hasNAT = seen.hasNAT || isNAT && table.entries > 0
+		seen.occupied = seen.occupied || large && (isNAT || scope == rules.InPod) ||
+			slices.ContainsFunc(markers(scope), hasChain)
 	}
-	return g, nil
+	return seen, nil
 }
 
 type legacyTable struct {
@@ -176,10 +177,10 @@ func readTable(socket int, abi legacyABI, name string, depth Depth) (t legacyTab
 
 func (Legacy) name() rules.Backend { return rules.IptablesLegacy }
 
-func (Legacy) receipt(s script) rules.Receipt { return rules.Receipt{LegacyEntries: s.entries} }
+func (Legacy) countOf(s script) rules.WriteCount { return rules.WriteCount{LegacyEntries: s.entries} }
 
 //nolint:unparam // The other Flavour has to ask the kernel.
-func (l Legacy) glance(_ rules.Scope, f rules.Family) (glance, error) {
+func (l Legacy) quickCheck(_ rules.Scope, f rules.Family) (summary, error) {
 	if f == rules.IPv4 {
 		return l.ipv4, nil
 	}
@@ -194,8 +195,8 @@ func (l Legacy) list(ctx context.Context, into *listing, f rules.Family) error {
 	return save(ctx, l.name(), f, into)
 }
 
-// unclog has nothing to do, since the legacy program can read all that the kernel can hold.
-func (Legacy) unclog(rules.Scope, rules.Family) error { return nil }
+// flushUnreadable has nothing to do, since the legacy program can read all that the kernel can hold.
+func (Legacy) flushUnreadable(rules.Scope, rules.Family) error { return nil }
 
 // dropEmpty has nothing to do, since a legacy table cannot be deleted.
 func (Legacy) dropEmpty(rules.Family, []rules.Table) (uint32, error) { return 0, nil }

@@ -120,6 +120,8 @@ func (l *listing) addLine(line string) {
 	case strings.HasPrefix(first, "*"):
 		l.current, l.chain = l.tables[rules.Table(first[1:])], ""
 	case l.current == nil:
+		// The line belongs to a table that we never write.
+		return
 	case strings.HasPrefix(first, ":"):
 		l.addChain(first[1:])
 	case first == "-N":

@@ -22,7 +22,9 @@ type Nft struct {
 
 func (Nft) name() rules.Backend { return rules.IptablesNft }
 
-func (Nft) receipt(s script) rules.Receipt { return rules.Receipt{Commits: uint32(len(s.tables))} }
+func (Nft) countOf(s script) rules.WriteCount {
+	return rules.WriteCount{Commits: uint32(len(s.tables))}
+}
 
 // eachMeshChain calls visit for each marker chain that exists.
 func (n Nft) eachMeshChain(
@@ -49,28 +51,28 @@ func (n Nft) eachMeshChain(
 	return nil
 }
 
-func (n Nft) glance(scope rules.Scope, f rules.Family) (g glance, err error) {
+func (n Nft) quickCheck(scope rules.Scope, f rules.Family) (seen summary, err error) {
 	err = n.eachMeshChain(scope, f, func(_ rules.Table, table nft.Table, _ string, uses int) {
-		g.occupied = true
+		seen.occupied = true
 		// iptables-save would hold all those rules in memory, which counts as the agent's.
-		g.clogged = g.clogged || table.Dormant() || uses > rules.MaxIptablesRules+1
+		seen.unreadable = seen.unreadable || table.Dormant() || uses > rules.MaxIptablesRules+1
 	})
 	if err != nil || scope == rules.OnHost {
-		return g, err
+		return seen, err
 	}
-	if g.occupied {
+	if seen.occupied {
 		unhooked, err := n.unhooked(f)
-		g.clogged = g.clogged || len(unhooked) > 0
-		return g, err
+		seen.unreadable = seen.unreadable || len(unhooked) > 0
+		return seen, err
 	}
 	for _, name := range nft.BuiltinChains {
 		chain, err := n.Conn.Chain(nft.Family(f), string(rules.NAT), name)
 		if err != nil {
-			return g, err
+			return seen, err
 		}
-		g.hasNAT = g.hasNAT || chain.Uses > 0
+		seen.hasNAT = seen.hasNAT || chain.Uses > 0
 	}
-	return g, nil
+	return seen, nil
 }
 
 // unhooked returns the slots of a pod whose built-in chain has been replaced by one that gets no
@@ -88,7 +90,7 @@ func (n Nft) unhooked(f rules.Family) (slots []rules.Slot, err error) {
 	return slots, nil
 }
 
-func (n Nft) unclog(scope rules.Scope, f rules.Family) error {
+func (n Nft) flushUnreadable(scope rules.Scope, f rules.Family) error {
 	var batch nft.Batch
 	woken := map[rules.Table]bool{}
 	err := n.eachMeshChain(scope, f, func(name rules.Table, table nft.Table, chain string, _ int) {

@@ -12,24 +12,25 @@ import (
 // program, what can be told that way.
 type Flavour interface {
 	name() rules.Backend
-	glance(scope rules.Scope, f rules.Family) (glance, error)
+	// quickCheck says whether a family is worth listing.
+	quickCheck(scope rules.Scope, f rules.Family) (summary, error)
 	// list fills in a listing.
 	list(ctx context.Context, l *listing, f rules.Family) error
-	// unclog empties the mesh's chains of what iptables cannot read. It is on no receipt, so the
+	// flushUnreadable empties the mesh's chains of what iptables cannot read. Its commits are not counted, so the
 	// rules are read back afterwards.
-	unclog(scope rules.Scope, f rules.Family) error
+	flushUnreadable(scope rules.Scope, f rules.Family) error
 	// dropEmpty deletes those of the tables that hold nothing, and returns how many commits that took.
 	dropEmpty(f rules.Family, tables []rules.Table) (uint32, error)
-	// receipt says what traces a script leaves.
-	receipt(s script) rules.Receipt
+	// countOf says how far a script advances the kernel's counters.
+	countOf(s script) rules.WriteCount
 }
 
-// A glance is what can be told of one family at little cost.
-type glance struct {
+// A summary is what can be told of one family at little cost.
+type summary struct {
 	// occupied says that there may be chains of the mesh's. If there are none, hasNAT is all there is to know.
 	occupied, hasNAT bool
-	// clogged says that they hold more than we ever write, or are switched off.
-	clogged bool
+	// unreadable says that those chains hold more than we ever write, or are switched off.
+	unreadable bool
 }
 
 // markers returns chains of which every table that we or Istio write has one.
@@ -55,7 +56,7 @@ type Store struct {
 func (s *Store) Read(ctx context.Context, want *rules.Set) (h rules.Holding, err error) {
 	s.listings = map[rules.Family]*listing{}
 	for _, f := range rules.DualStack.Families() {
-		seen, err := s.Flavour.glance(s.Scope, f)
+		seen, err := s.Flavour.quickCheck(s.Scope, f)
 		if err != nil {
 			return h, err
 		}
@@ -64,8 +65,8 @@ func (s *Store) Read(ctx context.Context, want *rules.Set) (h rules.Holding, err
 			continue
 		}
 		l := newListing(s.Scope, want)
-		l.unreadable = seen.clogged
-		if !seen.clogged {
+		l.unreadable = seen.unreadable
+		if !seen.unreadable {
 			err = s.Flavour.list(ctx, l, f)
 		}
 		if refused(err) && s.Scope == rules.InPod {
@@ -119,46 +120,46 @@ func (s *Store) Matches(want *rules.Set) (bool, error) {
 }
 
 // Write replaces our chains and Istio's with want.
-func (s *Store) Write(ctx context.Context, want *rules.Set) (rules.Receipt, error) {
+func (s *Store) Write(ctx context.Context, want *rules.Set) (rules.WriteCount, error) {
 	r := rules.Rendered(want, render)
 	if r.err != nil {
-		return rules.Receipt{}, r.err
+		return rules.WriteCount{}, r.err
 	}
-	receipt, _, err := s.restore(ctx, want, r.chains)
-	return receipt, err
+	count, _, err := s.restore(ctx, want, r.chains)
+	return count, err
 }
 
 // Clear removes our chains and Istio's, which want replaces in another back end.
-func (s *Store) Clear(ctx context.Context, want *rules.Set) (rules.Receipt, error) {
-	receipt, changed, err := s.restore(ctx, want, nil)
+func (s *Store) Clear(ctx context.Context, want *rules.Set) (rules.WriteCount, error) {
+	count, changed, err := s.restore(ctx, want, nil)
 	if err != nil || s.Scope == rules.OnHost {
-		return receipt, err
+		return count, err
 	}
 	for f, tables := range changed {
 		commits, err := s.Flavour.dropEmpty(f, tables)
 		if err != nil {
-			return receipt, err
+			return count, err
 		}
-		receipt.Commits += commits
+		count.Commits += commits
 	}
-	return receipt, nil
+	return count, nil
 }
 
 // restore runs the families side by side, since each spends most of its time waiting for the kernel.
 func (s *Store) restore(
 	ctx context.Context, want *rules.Set, chains map[rules.Family][]renderedChain,
-) (receipt rules.Receipt, changed map[rules.Family][]rules.Table, err error) {
+) (count rules.WriteCount, changed map[rules.Family][]rules.Table, err error) {
 	changed = map[rules.Family][]rules.Table{}
 	var commands []command
 	for _, f := range rules.DualStack.Families() {
 		have := s.listing(f, want)
 		if have.unreadable {
-			if err := s.Flavour.unclog(s.Scope, f); err != nil {
-				return receipt, nil, err
+			if err := s.Flavour.flushUnreadable(s.Scope, f); err != nil {
+				return count, nil, err
 			}
 			have = newListing(s.Scope, want)
 			if err := s.Flavour.list(ctx, have, f); err != nil {
-				return receipt, nil, err
+				return count, nil, err
 			}
 			have.finish()
 		}
@@ -168,12 +169,12 @@ func (s *Store) restore(
 		}
 		path, err := Find(ctx, s.Flavour.name(), f, "-restore")
 		if err != nil {
-			return receipt, nil, err
+			return count, nil, err
 		}
 		commands = append(commands,
 			command{path: path, args: []string{"--wait", "--noflush"}, stdin: script.text, lockFile: s.LockFile})
 		changed[f] = script.tables
-		receipt = receipt.Plus(s.Flavour.receipt(script))
+		count = count.Plus(s.Flavour.countOf(script))
 	}
 	var waits []func() error
 	for _, c := range commands {
@@ -182,14 +183,14 @@ func (s *Store) restore(
 	for _, wait := range waits {
 		err = errors.Join(err, wait())
 	}
-	return receipt, changed, err
+	return count, changed, err
 }
 
 // Dump prints the families that have chains of the mesh's or NAT rules, until w fails.
 func (s *Store) Dump(ctx context.Context, w io.Writer) error {
 	for _, f := range rules.DualStack.Families() {
-		seen, err := s.Flavour.glance(s.Scope, f)
-		if err == nil && !seen.clogged && (seen.occupied || seen.hasNAT) {
+		seen, err := s.Flavour.quickCheck(s.Scope, f)
+		if err == nil && !seen.unreadable && (seen.occupied || seen.hasNAT) {
 			err = save(ctx, s.Flavour.name(), f, w)
 		}
 		if err != nil {

@@ -12,8 +12,8 @@ type finding struct {
 
 func (f finding) captures() bool { return f.Istio || f.Ours && f.match != rules.Changed }
 
-// A judgement says how a namespace differs from what is wanted, and what to do about it.
-type judgement struct {
+// A diff says how a namespace differs from what is wanted, and what to do about it.
+type diff struct {
 	drift rules.Drift
 	// backend is where the rules belong, and write says that they have to be written there.
 	backend rules.Backend
@@ -26,40 +26,40 @@ type judgement struct {
 	outbound, inbound bool
 }
 
-func (j judgement) hasWork() bool { return j.write || len(j.clear) > 0 }
+func (d diff) hasWork() bool { return d.write || len(d.clear) > 0 }
 
-// judge is for a namespace that should have rules.
-func judge(preferred rules.Backend, scope rules.Scope, findings []finding) judgement {
-	j := judgement{backend: backendFor(preferred, scope, findings)}
+// diffOf is for a namespace that should have rules.
+func diffOf(preferred rules.Backend, scope rules.Scope, findings []finding) diff {
+	d := diff{backend: backendFor(preferred, scope, findings)}
 	var chosen finding
 	var otherCaptures, otherOurs bool
 	for _, f := range findings {
-		j.ownNAT = j.ownNAT || f.OwnNAT
-		j.outbound, j.inbound = j.outbound || f.Outbound, j.inbound || f.Inbound
+		d.ownNAT = d.ownNAT || f.OwnNAT
+		d.outbound, d.inbound = d.outbound || f.Outbound, d.inbound || f.Inbound
 		switch {
-		case f.backend == j.backend:
+		case f.backend == d.backend:
 			chosen = f
 		case f.Present:
-			j.clear = append(j.clear, f.backend)
+			d.clear = append(d.clear, f.backend)
 			otherCaptures = otherCaptures || f.captures()
 			otherOurs = otherOurs || f.Ours
 		}
 	}
 	switch {
-	case chosen.Ours && chosen.match == rules.InPlace && (len(j.clear) > 0 || chosen.Istio):
-		j.drift = rules.Foreign
+	case chosen.Ours && chosen.match == rules.InPlace && (len(d.clear) > 0 || chosen.Istio):
+		d.drift = rules.Foreign
 	case chosen.Ours:
-		j.drift = chosen.match
+		d.drift = chosen.match
 	case chosen.Istio || otherCaptures:
-		j.drift = rules.Foreign
+		d.drift = rules.Foreign
 	case chosen.Present || otherOurs:
-		j.drift = rules.Changed
+		d.drift = rules.Changed
 	default:
-		j.drift = rules.Missing
+		d.drift = rules.Missing
 	}
-	j.ownFirst = chosen.OwnFirst
-	j.write = !chosen.Ours || chosen.match != rules.InPlace || chosen.Untidy
-	return j
+	d.ownFirst = chosen.OwnFirst
+	d.write = !chosen.Ours || chosen.match != rules.InPlace || chosen.Untidy
+	return d
 }
 
 // backendFor keeps a pod on iptables while its own rules stand ahead of the mesh's there. In another
@@ -78,15 +78,15 @@ func backendFor(preferred rules.Backend, scope rules.Scope, findings []finding) 
 	return backend
 }
 
-// judgeRemoval is for a namespace that should have no rules.
-func judgeRemoval(preferred rules.Backend, findings []finding) judgement {
-	j := judgement{backend: preferred}
+// diffForRemoval is for a namespace that should have no rules.
+func diffForRemoval(preferred rules.Backend, findings []finding) diff {
+	d := diff{backend: preferred}
 	for _, f := range findings {
-		j.ownNAT = j.ownNAT || f.OwnNAT
+		d.ownNAT = d.ownNAT || f.OwnNAT
 		if f.Present {
-			j.drift = rules.Foreign
-			j.clear = append(j.clear, f.backend)
+			d.drift = rules.Foreign
+			d.clear = append(d.clear, f.backend)
 		}
 	}
-	return j
+	return d
 }

@@ -7,7 +7,7 @@ import (
 	"istio-cni/pkg/rules"
 )
 
-func TestJudging(t *testing.T) {
+func TestDiff(t *testing.T) {
 	const nftables, iptables = rules.Nftables, rules.IptablesNft
 	ours := func(b rules.Backend, match rules.Drift) finding {
 		return finding{b, rules.Holding{Present: true, Ours: true}, match}
@@ -23,48 +23,48 @@ func TestJudging(t *testing.T) {
 	for name, c := range map[string]struct {
 		scope    rules.Scope
 		findings []finding
-		want     judgement
+		want     diff
 	}{
-		"nothing": {want: judgement{drift: rules.Missing, backend: nftables, write: true}},
-		"right":   {findings: []finding{ours(nftables, rules.InPlace)}, want: judgement{backend: nftables}},
+		"nothing": {want: diff{drift: rules.Missing, backend: nftables, write: true}},
+		"right":   {findings: []finding{ours(nftables, rules.InPlace)}, want: diff{backend: nftables}},
 		"an earlier release's": {
 			findings: []finding{ours(nftables, rules.Outdated)},
-			want:     judgement{drift: rules.Outdated, backend: nftables, write: true},
+			want:     diff{drift: rules.Outdated, backend: nftables, write: true},
 		},
 		"Istio's": {
 			findings: []finding{istios(iptables)},
-			want:     judgement{drift: rules.Foreign, backend: nftables, write: true, clear: onIptables},
+			want:     diff{drift: rules.Foreign, backend: nftables, write: true, clear: onIptables},
 		},
 		"right, with leftovers": {
 			findings: []finding{ours(nftables, rules.InPlace), istios(iptables)},
-			want:     judgement{drift: rules.Foreign, backend: nftables, clear: onIptables},
+			want:     diff{drift: rules.Foreign, backend: nftables, clear: onIptables},
 		},
 		"damaged in another back end, so not capturing": {
 			findings: []finding{ours(iptables, rules.Changed)},
-			want:     judgement{drift: rules.Changed, backend: nftables, write: true, clear: onIptables},
+			want:     diff{drift: rules.Changed, backend: nftables, write: true, clear: onIptables},
 		},
 		"Istio's behind the pod's own": {
 			findings: []finding{behindThePods(istios(iptables))},
-			want:     judgement{drift: rules.Foreign, backend: iptables, write: true, ownNAT: true, ownFirst: true},
+			want:     diff{drift: rules.Foreign, backend: iptables, write: true, ownNAT: true, ownFirst: true},
 		},
 		"a pod cannot draw our rules to iptables": {
 			findings: []finding{ours(nftables, rules.Changed), behindThePods(istios(iptables))},
-			want:     judgement{drift: rules.Changed, backend: nftables, write: true, clear: onIptables, ownNAT: true},
+			want:     diff{drift: rules.Changed, backend: nftables, write: true, clear: onIptables, ownNAT: true},
 		},
 		"nor can the node": {
 			scope:    rules.OnHost,
 			findings: []finding{behindThePods(istios(iptables))},
-			want:     judgement{drift: rules.Foreign, backend: nftables, write: true, clear: onIptables, ownNAT: true},
+			want:     diff{drift: rules.Foreign, backend: nftables, write: true, clear: onIptables, ownNAT: true},
 		},
 	} {
-		if got := judge(nftables, c.scope, c.findings); !reflect.DeepEqual(got, c.want) {
+		if got := diffOf(nftables, c.scope, c.findings); !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
 	}
 }
 
 func TestRemovalClearsEachBackendThatHasRules(t *testing.T) {
-	got := judgeRemoval(rules.Nftables, []finding{
+	got := diffForRemoval(rules.Nftables, []finding{
 		{backend: rules.Nftables},
 		{backend: rules.IptablesNft, Holding: rules.Holding{OwnNAT: true}},
 		{backend: rules.IptablesLegacy, Holding: rules.Holding{Present: true}},

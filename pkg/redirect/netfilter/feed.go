@@ -1,9 +1,8 @@
 package netfilter
 
-// This file hears from the kernel when a network namespace's rules or routes change.
+// This file subscribes to the kernel's notifications of changes to a network namespace's rules or routes.
 //
-// It never reads what a notification says. That one has come, or that too many have, is all the news
-// there is, so a flood costs no memory.
+// It never reads what a notification says. It only counts them, so a flood costs no memory.
 
 import (
 	"errors"
@@ -13,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Topic is what a Feed hears of.
+// A Topic is the kind of change that a Feed reports.
 type Topic struct {
 	protocol int
 	groups   uint32
@@ -25,7 +24,7 @@ const ruleGroups = 1<<(unix.RTNLGRP_IPV4_RULE-1) | 1<<(unix.RTNLGRP_IPV6_RULE-1)
 
 // The topics.
 var (
-	// NftablesTopic covers iptables-nft too. Legacy iptables tells nobody.
+	// NftablesTopic covers iptables-nft too. Legacy iptables sends no notifications.
 	NftablesTopic = Topic{protocol: unix.NETLINK_NETFILTER, groups: 1 << (unix.NFNLGRP_NFTABLES - 1)}
 	// RoutingRulesTopic covers those alone.
 	RoutingRulesTopic = Topic{protocol: unix.NETLINK_ROUTE, groups: ruleGroups}
@@ -34,7 +33,7 @@ var (
 		unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE}
 )
 
-// A Feed is a subscription to one topic in one namespace. A nil Feed hears nothing.
+// A Feed is a subscription to one topic in one namespace. A nil Feed is always empty.
 type Feed struct{ fd int }
 
 // Subscribe opens a feed in the calling thread's namespace.
@@ -96,7 +95,7 @@ func (f *Feed) Pending() bool {
 	return ready > 0 || err != nil
 }
 
-// Close ends the subscription. An Alarm that has the feed must be closed first.
+// Close ends the subscription. A Watch of the feed must be closed first.
 func (f *Feed) Close() {
 	if f != nil {
 		_ = unix.Close(f.fd)

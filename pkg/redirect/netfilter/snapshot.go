@@ -18,8 +18,8 @@ type store interface {
 	Read(ctx context.Context, want *rules.Set) (rules.Holding, error)
 	Matches(want *rules.Set) (bool, error)
 	// Write replaces all that we or Istio have there. Clear just removes it.
-	Write(ctx context.Context, want *rules.Set) (rules.Receipt, error)
-	Clear(ctx context.Context, want *rules.Set) (rules.Receipt, error)
+	Write(ctx context.Context, want *rules.Set) (rules.WriteCount, error)
+	Clear(ctx context.Context, want *rules.Set) (rules.WriteCount, error)
 	Dump(ctx context.Context, w io.Writer) error
 }
 
@@ -34,16 +34,16 @@ type stamp struct {
 func (s stamp) hasNftables() bool { return s.generation > 0 }
 func (s stamp) pristine() bool    { return s.generation <= 1 && s.legacy.Shape == 0 }
 
-func (k *Keeper) readStamp() (s stamp, err error) {
-	s.legacy, err = ipt.ReadLegacy(k.config.Scope, ipt.Contents)
+func (s *Syncer) readStamp() (at stamp, err error) {
+	at.legacy, err = ipt.ReadLegacy(s.config.Scope, ipt.Contents)
 	if err != nil {
-		return s, err
+		return at, err
 	}
-	s.generation, err = k.table.Conn.Generation()
-	if lacksNftables(err) && k.config.Backend == rules.IptablesLegacy {
-		return s, nil
+	at.generation, err = s.table.Conn.Generation()
+	if lacksNftables(err) && s.config.Backend == rules.IptablesLegacy {
+		return at, nil
 	}
-	return s, err
+	return at, err
 }
 
 func lacksNftables(err error) bool {
@@ -51,21 +51,21 @@ func lacksNftables(err error) bool {
 }
 
 // stores returns the back ends that the kernel has.
-func (k *Keeper) stores(s stamp) map[rules.Backend]store {
+func (s *Syncer) stores(at stamp) map[rules.Backend]store {
 	iptables := func(flavour ipt.Flavour) store {
-		return &ipt.Store{Flavour: flavour, Scope: k.config.Scope, LockFile: k.config.LockFile}
+		return &ipt.Store{Flavour: flavour, Scope: s.config.Scope, LockFile: s.config.LockFile}
 	}
-	all := map[rules.Backend]store{rules.IptablesLegacy: iptables(s.legacy)}
-	if s.hasNftables() {
-		all[rules.Nftables] = &k.table
-		all[rules.IptablesNft] = iptables(ipt.Nft{Conn: k.table.Conn, NS: k.config.NS})
+	all := map[rules.Backend]store{rules.IptablesLegacy: iptables(at.legacy)}
+	if at.hasNftables() {
+		all[rules.Nftables] = &s.table
+		all[rules.IptablesNft] = iptables(ipt.Nft{Conn: s.table.Conn, NS: s.config.NS})
 	}
 	return all
 }
 
-// A look is one reading of all the back ends.
-type look struct {
-	judgement
+// A snapshot is one reading of all the back ends, and how that differs from the target.
+type snapshot struct {
+	diff
 	// stamp is from before the reading, so a write in between shows as a new one.
 	stamp    stamp
 	stores   map[rules.Backend]store
@@ -73,79 +73,79 @@ type look struct {
 	findings []finding
 }
 
-func (k *Keeper) look(ctx context.Context, target Target, mode Mode) (l *look, err error) {
-	l = &look{want: &rules.Set{}}
-	k.feed.Drain()
-	if l.stamp, err = k.readStamp(); err != nil {
+func (s *Syncer) takeSnapshot(ctx context.Context, target Target, mode Mode) (snap *snapshot, err error) {
+	snap = &snapshot{want: &rules.Set{}}
+	s.feed.Drain()
+	if snap.stamp, err = s.readStamp(); err != nil {
 		return nil, err
 	}
-	isFirstWrite := mode == Apply && target.wantsRules() && l.stamp.pristine()
-	if k.feed == nil && !isFirstWrite {
-		if err := k.subscribe(l.stamp); err != nil {
+	isFirstWrite := mode == Apply && target.wantsRules() && snap.stamp.pristine()
+	if s.feed == nil && !isFirstWrite {
+		if err := s.subscribe(snap.stamp); err != nil {
 			return nil, err
 		}
-		if l.stamp, err = k.readStamp(); err != nil {
+		if snap.stamp, err = s.readStamp(); err != nil {
 			return nil, err
 		}
 	}
-	if err := k.read(ctx, l, target); err != nil {
+	if err := s.read(ctx, snap, target); err != nil {
 		return nil, err
 	}
 	if !target.wantsRules() {
-		l.judgement = judgeRemoval(k.config.Backend, l.findings)
-		return l, nil
+		snap.diff = diffForRemoval(s.config.Backend, snap.findings)
+		return snap, nil
 	}
-	l.judgement = judge(k.config.Backend, k.config.Scope, l.findings)
-	if l.stores[l.backend] == nil {
-		return nil, fmt.Errorf("%q is not a back end", l.backend)
+	snap.diff = diffOf(s.config.Backend, s.config.Scope, snap.findings)
+	if snap.stores[snap.backend] == nil {
+		return nil, fmt.Errorf("%q is not a back end", snap.backend)
 	}
 	isRight := func(f finding) bool { return f.Ours && f.match == rules.InPlace }
-	if k.stayed && l.drift == rules.Foreign && slices.ContainsFunc(l.findings, isRight) {
+	if s.stayed && snap.drift == rules.Foreign && slices.ContainsFunc(snap.findings, isRight) {
 		// The pod has dropped the rule that kept ours in that back end.
-		l.drift = rules.Outdated
+		snap.drift = rules.Outdated
 	}
-	k.knowsOrder = k.knowsOrder || !l.write
-	return l, nil
+	s.knowsOrder = s.knowsOrder || !snap.write
+	return snap, nil
 }
 
-func (k *Keeper) read(ctx context.Context, l *look, target Target) error {
-	l.stores = k.stores(l.stamp)
+func (s *Syncer) read(ctx context.Context, snap *snapshot, target Target) error {
+	snap.stores = s.stores(snap.stamp)
 	if target.wantsRules() {
-		l.want = target.Rules()
+		snap.want = target.Rules()
 	}
-	if l.stamp.pristine() {
-		k.table.Reset()
+	if snap.stamp.pristine() {
+		s.table.Reset()
 		return nil
 	}
 	for _, backend := range backends {
-		s := l.stores[backend]
-		if s == nil {
+		store := snap.stores[backend]
+		if store == nil {
 			continue
 		}
-		holding, err := s.Read(ctx, l.want)
+		holding, err := store.Read(ctx, snap.want)
 		if err != nil {
 			return err
 		}
 		f := finding{backend: backend, Holding: holding, match: rules.Changed}
 		if f.Ours && target.wantsRules() {
-			if f.match, err = compare(s, target, l.want); err != nil {
+			if f.match, err = compare(store, target, snap.want); err != nil {
 				return err
 			}
 		}
 		if f.Outranked && f.match == rules.InPlace {
 			// After a restart, our chains may well have been first all along.
 			f.match = rules.Outdated
-			if k.knowsOrder {
+			if s.knowsOrder {
 				f.match = rules.Changed
 			}
 		}
-		l.findings = append(l.findings, f)
+		snap.findings = append(snap.findings, f)
 	}
 	return nil
 }
 
 // compare tries each form that the wanted rules may have.
-func compare(s store, target Target, want *rules.Set) (rules.Drift, error) {
+func compare(held store, target Target, want *rules.Set) (rules.Drift, error) {
 	stacks := []rules.Stack{target.Stack}
 	if target.KeepIPv6 {
 		stacks = append(stacks, rules.DualStack)
@@ -156,7 +156,7 @@ func compare(s store, target Target, want *rules.Set) (rules.Drift, error) {
 			if format != rules.Current || stack != target.Stack {
 				candidate = target.build(stack, format)
 			}
-			matches, err := s.Matches(candidate)
+			matches, err := held.Matches(candidate)
 			switch {
 			case err != nil:
 				return "", err
@@ -170,53 +170,55 @@ func compare(s store, target Target, want *rules.Set) (rules.Drift, error) {
 	return rules.Changed, nil
 }
 
-// carryOut puts the new rules in before any others come out.
-func (l *look) carryOut(ctx context.Context) (total rules.Receipt, err error) {
-	if l.write {
-		if total, err = l.stores[l.backend].Write(ctx, l.want); err != nil {
+// apply puts the new rules in before any others come out.
+func (snap *snapshot) apply(ctx context.Context) (total rules.WriteCount, err error) {
+	if snap.write {
+		if total, err = snap.stores[snap.backend].Write(ctx, snap.want); err != nil {
 			return total, err
 		}
 	}
-	for _, backend := range l.clear {
-		receipt, err := l.stores[backend].Clear(ctx, l.want)
+	for _, backend := range snap.clear {
+		count, err := snap.stores[backend].Clear(ctx, snap.want)
 		if err != nil {
 			return total, err
 		}
-		total = total.Plus(receipt)
+		total = total.Plus(count)
 	}
 	return total, nil
 }
 
-func (l *look) touchesLegacy() bool {
-	return l.write && l.backend == rules.IptablesLegacy || slices.Contains(l.clear, rules.IptablesLegacy)
+func (snap *snapshot) touchesLegacy() bool {
+	return snap.write && snap.backend == rules.IptablesLegacy || slices.Contains(snap.clear, rules.IptablesLegacy)
 }
 
 // Captures reports whether any back end has the wanted rules in any format, or Istio's. It also takes
-// any other rules of ours that alike approves of. It changes nothing, not even what the Keeper knows.
-func (k *Keeper) Captures(ctx context.Context, target Target, alike func(rules.Holding) bool) (captures bool, err error) {
-	defer k.table.Conn.Close()
-	l := &look{want: &rules.Set{}}
-	if l.stamp, err = k.readStamp(); err != nil {
+// any other rules of ours that alike approves of. It changes nothing, not even what the Syncer knows.
+func (s *Syncer) Captures(
+	ctx context.Context, target Target, alike func(rules.Holding) bool,
+) (captures bool, err error) {
+	defer s.table.Conn.Close()
+	snap := &snapshot{want: &rules.Set{}}
+	if snap.stamp, err = s.readStamp(); err != nil {
 		return false, err
 	}
-	err = k.read(ctx, l, target)
-	if slices.ContainsFunc(l.findings, func(f finding) bool { return f.captures() || alike(f.Holding) }) {
+	err = s.read(ctx, snap, target)
+	if slices.ContainsFunc(snap.findings, func(f finding) bool { return f.captures() || alike(f.Holding) }) {
 		return true, nil
 	}
 	return false, err
 }
 
 // Dump describes what each back end holds, in a section that it gets from the caller.
-func (k *Keeper) Dump(ctx context.Context, section func(title string, fill func(io.Writer) error)) error {
-	defer k.table.Conn.Close()
-	now, err := k.readStamp()
+func (s *Syncer) Dump(ctx context.Context, section func(title string, fill func(io.Writer) error)) error {
+	defer s.table.Conn.Close()
+	now, err := s.readStamp()
 	if err != nil {
 		return err
 	}
-	stores := k.stores(now)
+	stores := s.stores(now)
 	for _, backend := range backends {
-		if s := stores[backend]; s != nil {
-			section(string(backend), func(w io.Writer) error { return s.Dump(ctx, w) })
+		if store := stores[backend]; store != nil {
+			section(string(backend), func(w io.Writer) error { return store.Dump(ctx, w) })
 		}
 	}
 	return nil

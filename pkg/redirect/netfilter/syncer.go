@@ -1,7 +1,8 @@
 // Package netfilter keeps the packet rules of one network namespace as wanted, in whichever back end.
 //
-// It reads the rules only when somebody has written any since they were last found right, and it
-// reads its own writes back only when somebody else's may have come between.
+// Reading the rules is costly, so it reads them only when somebody has written any since they were last
+// found right. After a write of its own it counts the kernel's commits, and reads the rules back at once
+// only if somebody else has written too.
 package netfilter
 
 import (
@@ -27,7 +28,7 @@ const (
 	largeLegacyPeriod = time.Minute
 )
 
-// Config says where and how a Keeper keeps rules.
+// Config says where and how a Syncer keeps rules.
 type Config struct {
 	NS      *netns.NS
 	Scope   rules.Scope
@@ -36,7 +37,7 @@ type Config struct {
 	Protect bool
 	// LockFile is the node's xtables.lock, for the host.
 	LockFile string
-	// IgnorePortID, if set, names a socket whose writes are no news.
+	// IgnorePortID, if set, names a socket whose writes bring no notification.
 	IgnorePortID uint32
 }
 
@@ -49,8 +50,8 @@ const (
 	Apply
 )
 
-// An Outcome is what a call found and did.
-type Outcome struct {
+// A Result is what a call found and did.
+type Result struct {
 	Drift rules.Drift
 	// Read and Wrote say whether the rules were read and written.
 	Read, Wrote bool
@@ -76,9 +77,9 @@ type State struct {
 	Watched bool
 }
 
-// A Keeper looks after one namespace, where the calling thread must be. It is not safe for concurrent
+// A Syncer reads and writes the rules of one namespace, where the calling thread must be. It is not safe for concurrent
 // use. Between calls it holds one socket, and a second for a protected table.
-type Keeper struct {
+type Syncer struct {
 	config Config
 	table  nft.Store
 	feed   *Feed
@@ -88,154 +89,159 @@ type Keeper struct {
 	verified   bool
 	verifiedAt time.Time
 	legacy     ipt.Legacy
-	// knowsOrder is false until the rules have been read or written once.
+	// knowsOrder says that our NAT chains have been seen or made to run first, so that losing that place is drift.
 	knowsOrder bool
 	// stayed says that the rules were last found right in another back end than the configured one.
 	stayed bool
 }
 
 // Configure must come before any other call, and may be repeated.
-func (k *Keeper) Configure(c Config) {
-	if c == k.config {
+func (s *Syncer) Configure(c Config) {
+	if c == s.config {
 		return
 	}
-	k.config, k.verified, k.stayed = c, false, false
-	k.state.Backend = c.Backend
-	k.table.Scope, k.table.Protect = c.Scope, c.Protect
-	if k.table.Conn == nil {
-		k.table.Conn = nft.NewConn()
+	s.config, s.verified, s.stayed = c, false, false
+	s.state.Backend = c.Backend
+	s.table.Scope, s.table.Protect = c.Scope, c.Protect
+	if s.table.Conn == nil {
+		s.table.Conn = nft.NewConn()
 	}
 }
 
 // Invalidate must be called when the target changes.
-func (k *Keeper) Invalidate() { k.verified = false }
+func (s *Syncer) Invalidate() { s.verified = false }
 
-// Feed returns the subscription that tells of others' writes. It is nil before the first Converge,
+// Feed returns the subscription that tells of others' writes. It is nil before the first Sync,
 // and on a kernel without nf_tables.
-func (k *Keeper) Feed() *Feed { return k.feed }
+func (s *Syncer) Feed() *Feed { return s.feed }
 
 // State makes no system call.
-func (k *Keeper) State() State {
-	state := k.state
-	state.Watched = k.feed != nil && state.Backend != rules.IptablesLegacy
+func (s *Syncer) State() State {
+	state := s.state
+	state.Watched = s.feed != nil && state.Backend != rules.IptablesLegacy
 	return state
 }
 
-// Close closes the sockets. The rules stay, and the Keeper may be configured again.
-func (k *Keeper) Close() {
-	k.feed.Close()
-	k.table.Close()
-	*k = Keeper{state: State{Backend: k.state.Backend, OwnNAT: k.state.OwnNAT, OwnFirst: k.state.OwnFirst}}
+// Close closes the sockets. The rules stay, and the Syncer may be configured again.
+func (s *Syncer) Close() {
+	s.feed.Close()
+	s.table.Close()
+	*s = Syncer{state: State{Backend: s.state.Backend, OwnNAT: s.state.OwnNAT, OwnFirst: s.state.OwnFirst}}
 }
 
-// Converge says how the rules differ from the target and, in mode Apply, makes them equal.
-func (k *Keeper) Converge(ctx context.Context, target Target, mode Mode) (out Outcome, err error) {
-	untouched, err := k.untouched()
+// Sync says how the rules differ from the target and, in mode Apply, makes them equal.
+func (s *Syncer) Sync(ctx context.Context, target Target, mode Mode) (result Result, err error) {
+	untouched, err := s.untouched()
 	if untouched || err != nil {
-		return out, err
+		return result, err
 	}
-	defer k.table.Conn.Close()
-	k.verified = false
+	defer s.table.Conn.Close()
+	s.verified = false
 	for writes := 0; ; writes++ {
-		look, err := k.look(ctx, target, mode)
+		snap, err := s.takeSnapshot(ctx, target, mode)
 		if err != nil {
-			return out, err
+			return result, err
 		}
 		if writes == 0 {
-			out = Outcome{Drift: look.drift, Read: true, Pristine: look.stamp.pristine()}
-			out.Outbound, out.Inbound = look.outbound, look.inbound
+			result = Result{Drift: snap.drift, Read: true, Pristine: snap.stamp.pristine()}
+			result.Outbound, result.Inbound = snap.outbound, snap.inbound
 		}
-		k.note(look.judgement, target)
-		if !look.hasWork() {
-			k.trust(look.stamp)
-			return out, nil
+		s.updateState(snap.diff, target)
+		if !snap.hasWork() {
+			s.markVerified(snap.stamp)
+			return result, nil
 		}
 		if mode == Check {
-			return out, nil
+			return result, nil
 		}
 		if writes == MaxWrites {
-			return out, ErrContested
+			return result, ErrContested
 		}
-		done, err := k.write(ctx, look)
-		out.Wrote = true
-		k.note(look.judgement, target)
-		// These come when somebody has deleted or made a table since we looked, and for a missing module.
+		done, err := s.write(ctx, snap)
+		result.Wrote = true
+		s.updateState(snap.diff, target)
+		// These come when somebody has deleted or made a table since we read the rules, and for a missing module.
 		raced := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EEXIST)
 		if done || err != nil && (!raced || writes == MaxWrites-1) {
-			return out, err
+			return result, err
 		}
 	}
 }
 
-func (k *Keeper) untouched() (bool, error) {
-	if !k.verified || k.feed.Pending() {
+// untouched reports whether the rules were found right, and nobody has written any since.
+func (s *Syncer) untouched() (bool, error) {
+	if !s.verified || s.feed.Pending() {
 		return false, nil
 	}
-	if k.state.Backend != rules.IptablesLegacy {
+	if s.state.Backend != rules.IptablesLegacy {
 		// What others keep in legacy tables matters only once it adds or removes a rule.
-		now, err := ipt.ReadLegacy(k.config.Scope, ipt.Shape)
-		return err == nil && now.Shape == k.legacy.Shape, err
+		now, err := ipt.ReadLegacy(s.config.Scope, ipt.Shape)
+		return err == nil && now.Shape == s.legacy.Shape, err
 	}
-	now, err := ipt.ReadLegacy(k.config.Scope, ipt.Contents)
-	overdue := now.Large && time.Since(k.verifiedAt) > largeLegacyPeriod
-	return err == nil && now == k.legacy && !overdue, err
+	now, err := ipt.ReadLegacy(s.config.Scope, ipt.Contents)
+	overdue := now.Large && time.Since(s.verifiedAt) > largeLegacyPeriod
+	return err == nil && now == s.legacy && !overdue, err
 }
 
-func (k *Keeper) trust(s stamp) {
-	// Nothing tells us when another owner lets go of the table, so each call has to look.
-	_, obstacle := k.table.Protection()
-	k.verified = !errors.Is(obstacle, nft.ErrOtherOwner)
-	k.verifiedAt, k.legacy = time.Now(), s.legacy
-	k.stayed = k.state.Backend != k.config.Backend
+// markVerified notes that the rules were right at that stamp.
+func (s *Syncer) markVerified(at stamp) {
+	// Nothing tells us when another owner lets go of the table, so each call has to read it.
+	_, obstacle := s.table.Protection()
+	s.verified = !errors.Is(obstacle, nft.ErrOtherOwner)
+	s.verifiedAt, s.legacy = time.Now(), at.legacy
+	s.stayed = s.state.Backend != s.config.Backend
 }
 
-// write does what a look calls for. It reports whether that is sure to be the last write by anybody.
-func (k *Keeper) write(ctx context.Context, l *look) (done bool, err error) {
-	receipt, err := l.carryOut(ctx)
-	k.knowsOrder = k.knowsOrder || err == nil
+// write makes the changes that a snapshot calls for. It reports whether the kernel's counters show that
+// nobody else has written since the snapshot was taken.
+func (s *Syncer) write(ctx context.Context, snap *snapshot) (done bool, err error) {
+	count, err := snap.apply(ctx)
+	s.knowsOrder = s.knowsOrder || err == nil
 	// Subscribing only now spares the kernel a copy of each rule of a pod's first write.
-	if err := errors.Join(err, k.subscribe(l.stamp)); err != nil {
+	if err := errors.Join(err, s.subscribe(snap.stamp)); err != nil {
 		return false, err
 	}
-	k.feed.Drain()
-	after, err := k.readStamp()
-	if err != nil || after.generation != l.stamp.generation+receipt.Commits {
+	s.feed.Drain()
+	after, err := s.readStamp()
+	if err != nil || after.generation != snap.stamp.generation+count.Commits {
 		return false, err
 	}
-	if !l.touchesLegacy() && after.legacy == l.stamp.legacy {
-		k.trust(after)
+	if !snap.touchesLegacy() && after.legacy == snap.stamp.legacy {
+		s.markVerified(after)
 		return true, nil
 	}
 	// Legacy iptables counts no writes. In new tables the count of rules will do until the next call
 	// reads them back.
-	return l.stamp.legacy.Shape == 0 && after.legacy.Entries == receipt.LegacyEntries && receipt.LegacyEntries > 0, nil
+	return snap.stamp.legacy.Shape == 0 && after.legacy.Entries == count.LegacyEntries && count.LegacyEntries > 0, nil
 }
 
-func (k *Keeper) subscribe(s stamp) (err error) {
-	if k.feed != nil || !s.hasNftables() {
+func (s *Syncer) subscribe(at stamp) (err error) {
+	if s.feed != nil || !at.hasNftables() {
 		return nil
 	}
-	k.feed, err = Subscribe(NftablesTopic)
-	if err == nil && k.config.IgnorePortID != 0 {
-		err = k.feed.Ignore(k.config.IgnorePortID)
+	s.feed, err = Subscribe(NftablesTopic)
+	if err == nil && s.config.IgnorePortID != 0 {
+		err = s.feed.Ignore(s.config.IgnorePortID)
 	}
 	return err
 }
 
-func (k *Keeper) note(j judgement, target Target) {
-	owned, obstacle := k.table.Protection()
-	k.state = State{Backend: j.backend, OwnNAT: j.ownNAT, OwnFirst: j.ownFirst}
-	k.state.Protected = owned && j.backend == rules.Nftables
+func (s *Syncer) updateState(d diff, target Target) {
+	owned, obstacle := s.table.Protection()
+	s.state = State{Backend: d.backend, OwnNAT: d.ownNAT, OwnFirst: d.ownFirst}
+	s.state.Protected = owned && d.backend == rules.Nftables
+	if !s.config.Protect || s.state.Protected || !target.wantsRules() {
+		return
+	}
 	switch {
-	case !k.config.Protect || k.state.Protected || !target.wantsRules():
-	case j.backend != k.config.Backend:
-		k.state.Unprotected = "the pod stays on iptables, where its own rules come first"
-	case j.backend != rules.Nftables:
-		k.state.Unprotected = ErrNotNftables.Error()
+	case d.backend != s.config.Backend:
+		s.state.Unprotected = "the pod stays on iptables, where its own rules come first"
+	case d.backend != rules.Nftables:
+		s.state.Unprotected = ErrNotNftables.Error()
 	case obstacle != nil:
-		k.state.Unprotected = obstacle.Error()
+		s.state.Unprotected = obstacle.Error()
 	default:
-		k.state.Unprotected = "the table has not been taken yet"
+		s.state.Unprotected = "the table has not been taken yet"
 	}
 }
 

@@ -17,7 +17,7 @@ type Watcher struct {
 	epoll *os.File
 	raw   syscall.RawConn
 
-	// mu guards entries, and the fields of every Alarm and entry.
+	// mu guards entries, and the fields of every Watch and entry.
 	mu      sync.Mutex
 	entries map[int32]*entry
 	lastID  int32
@@ -27,7 +27,7 @@ type Watcher struct {
 type entry struct {
 	id    int32
 	feed  *Feed
-	alarm *Alarm
+	watch *Watch
 	// spent says that epoll has reported the feed, and will not again until it is told to.
 	spent bool
 }
@@ -51,7 +51,7 @@ func NewWatcher() (*Watcher, error) {
 	return w, nil
 }
 
-// Run rings alarms until the context ends.
+// Run calls the function of each Watch whose feeds have notifications, until the context ends.
 func (w *Watcher) Run(ctx context.Context) {
 	stop := context.AfterFunc(ctx, func() { _ = w.epoll.Close() })
 	defer stop()
@@ -67,8 +67,8 @@ func (w *Watcher) Run(ctx context.Context) {
 			return
 		}
 		for _, event := range events[:count] {
-			if ring := w.take(event.Fd); ring != nil {
-				ring()
+			if onChange := w.take(event.Fd); onChange != nil {
+				onChange()
 			}
 		}
 	}
@@ -83,16 +83,16 @@ func (w *Watcher) take(id int32) func() {
 		return nil
 	}
 	e.spent = true
-	if e.alarm.ring == nil {
+	if e.watch.onChange == nil {
 		return nil
 	}
 	if !e.feed.Pending() && w.listen(unix.EPOLL_CTL_MOD, e) == nil {
 		// It was the owner's own write, which the owner has drained since.
 		return nil
 	}
-	ring := e.alarm.ring
-	e.alarm.ring = nil
-	return ring
+	onChange := e.watch.onChange
+	e.watch.onChange = nil
+	return onChange
 }
 
 func (w *Watcher) listen(op int, e *entry) error {
@@ -107,67 +107,67 @@ func (w *Watcher) control(op int, e *entry) (err error) {
 	return errors.Join(closed, err)
 }
 
-// An Alarm ties the feeds of one namespace to a function. Its zero value is ready for use, by one
+// A Watch ties the feeds of one namespace to a function. Its zero value is ready for use, by one
 // goroutine at a time.
-type Alarm struct {
+type Watch struct {
 	watcher *Watcher
 	entries []*entry
-	// ring is nil unless the alarm is set.
-	ring func()
+	// onChange is nil unless the watch is armed.
+	onChange func()
 }
 
-// Set has ring called once, as soon as one of the feeds is pending. It reports whether that will
+// Arm has onChange called once, as soon as one of the feeds is pending. It reports whether that will
 // happen, which needs a watcher and a function.
-func (a *Alarm) Set(w *Watcher, ring func(), feeds ...*Feed) bool {
-	if w == nil || ring == nil {
+func (watch *Watch) Arm(w *Watcher, onChange func(), feeds ...*Feed) bool {
+	if w == nil || onChange == nil {
 		return false
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	a.watcher, a.ring = w, ring
+	watch.watcher, watch.onChange = w, onChange
 	works := true
-	for _, e := range a.entries {
+	for _, e := range watch.entries {
 		if e.spent && w.listen(unix.EPOLL_CTL_MOD, e) != nil {
 			works = false
 		}
 	}
 	for _, feed := range feeds {
-		if feed == nil || slices.ContainsFunc(a.entries, func(e *entry) bool { return e.feed == feed }) {
+		if feed == nil || slices.ContainsFunc(watch.entries, func(e *entry) bool { return e.feed == feed }) {
 			continue
 		}
 		w.lastID++
-		e := &entry{id: w.lastID, feed: feed, alarm: a}
+		e := &entry{id: w.lastID, feed: feed, watch: watch}
 		if w.listen(unix.EPOLL_CTL_ADD, e) != nil {
 			works = false
 			continue
 		}
 		w.entries[e.id] = e
-		a.entries = append(a.entries, e)
+		watch.entries = append(watch.entries, e)
 	}
 	return works
 }
 
-// Silence keeps the alarm from ringing until the next Set, while its owner writes and drains.
-func (a *Alarm) Silence() {
-	if a.watcher != nil {
-		a.watcher.mu.Lock()
-		defer a.watcher.mu.Unlock()
-		a.ring = nil
+// Disarm stops the calls until the next Arm, while its owner writes and drains.
+func (watch *Watch) Disarm() {
+	if watch.watcher != nil {
+		watch.watcher.mu.Lock()
+		defer watch.watcher.mu.Unlock()
+		watch.onChange = nil
 	}
 }
 
-// Close lets go of the feeds. The alarm may be set again.
-func (a *Alarm) Close() {
-	w := a.watcher
+// Close lets go of the feeds. The watch may be armed again.
+func (watch *Watch) Close() {
+	w := watch.watcher
 	if w == nil {
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, e := range a.entries {
+	for _, e := range watch.entries {
 		// A child that is just starting may hold a copy of the descriptor, so closing it would not do.
 		_ = w.control(unix.EPOLL_CTL_DEL, e)
 		delete(w.entries, e.id)
 	}
-	*a = Alarm{}
+	*watch = Watch{}
 }

@@ -15,16 +15,16 @@ func fakeFeed(t *testing.T) (feed *Feed, notify func()) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _, _ = unix.Close(pair[0]), unix.Close(pair[1]) })
-	return &Feed{pair[0]}, func() { _, _ = unix.Write(pair[1], []byte("news")) }
+	return &Feed{pair[0]}, func() { _, _ = unix.Write(pair[1], []byte("change")) }
 }
 
-func TestAnAlarmRingsOnceForEachSetAndMissesNothing(t *testing.T) {
+func TestAWatchFiresOnceForEachArmAndMissesNothing(t *testing.T) {
 	w, err := NewWatcher()
 	if err != nil {
 		t.Fatal(err)
 	}
 	ctx, stop := context.WithCancel(t.Context())
-	ended, rings := make(chan struct{}), make(chan struct{}, 8)
+	ended, calls := make(chan struct{}), make(chan struct{}, 8)
 	go func() {
 		w.Run(ctx)
 		close(ended)
@@ -35,28 +35,28 @@ func TestAnAlarmRingsOnceForEachSetAndMissesNothing(t *testing.T) {
 		if want {
 			patience = 10 * time.Second
 		}
-		rang := true
+		called := true
 		select {
-		case <-rings:
+		case <-calls:
 		case <-time.After(patience):
-			rang = false
+			called = false
 		}
-		if rang != want {
-			t.Fatalf("%s: rang is %t", when, rang)
+		if called != want {
+			t.Fatalf("%s: called is %t", when, called)
 		}
 	}
 	feed, notify := fakeFeed(t)
-	var alarm Alarm
-	set := func() { alarm.Set(w, func() { rings <- struct{}{} }, feed, nil) }
+	var watch Watch
+	set := func() { watch.Arm(w, func() { calls <- struct{}{} }, feed, nil) }
 
 	set()
-	expect(false, "with no news")
+	expect(false, "with no notification")
 	notify()
-	expect(true, "after news")
+	expect(true, "after a notification")
 	notify()
-	expect(false, "after more news, before the next Set")
+	expect(false, "after another, before the next Arm")
 
-	alarm.Silence()
+	watch.Disarm()
 	notify()
 	if count := feed.Drain(); count != 3 {
 		t.Errorf("drained %d notifications, want 3", count)
@@ -64,13 +64,13 @@ func TestAnAlarmRingsOnceForEachSetAndMissesNothing(t *testing.T) {
 	set()
 	expect(false, "after the owner's own write")
 
-	alarm.Silence()
+	watch.Disarm()
 	notify()
 	expect(false, "while silenced")
 	set()
-	expect(true, "for news from the silence")
+	expect(true, "for a notification that came while disarmed")
 
-	alarm.Close()
+	watch.Close()
 	notify()
 	expect(false, "after Close")
 	stop()

@@ -110,13 +110,13 @@ func sameExpression(sent, found nlsock.Attrs) bool {
 func includes(found, sent nlsock.Attrs) bool {
 	for kind, value := range sent.All() {
 		other := found.Get(kind)
+		isOmittedZero := other == nil && len(bytes.Trim(value, "\x00")) == 0
 		switch {
 		case kind&unix.NLA_F_NESTED != 0:
 			if other == nil || !includes(other, value) {
 				return false
 			}
-		case other == nil && len(bytes.Trim(value, "\x00")) == 0:
-		case !bytes.Equal(value, other):
+		case !isOmittedZero && !bytes.Equal(value, other):
 			return false
 		}
 	}

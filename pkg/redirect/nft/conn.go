@@ -163,12 +163,11 @@ func (c *Conn) EachJump(f Family, table, chain string, visit func(Jump) error) e
 	return c.listRules(f, table, chain, func(rule nlsock.Attrs) error {
 		jump := Jump{Always: true}
 		for _, x := range split(rule.Get(unix.NFTA_RULE_EXPRESSIONS)) {
-			switch x.String(unix.NFTA_EXPR_NAME) {
-			case "counter":
-			case "immediate":
+			name := x.String(unix.NFTA_EXPR_NAME)
+			if name == "immediate" {
 				verdict := x.Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
 				jump.To = verdict.String(unix.NFTA_VERDICT_CHAIN)
-			default:
+			} else if name != "counter" {
 				jump.Always = false
 			}
 		}

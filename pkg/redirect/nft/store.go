@@ -154,10 +154,10 @@ func (s *Store) Matches(want *rules.Set) (bool, error) {
 }
 
 // Write replaces our table and Istio's with want, in one transaction.
-func (s *Store) Write(_ context.Context, want *rules.Set) (rules.Receipt, error) {
+func (s *Store) Write(_ context.Context, want *rules.Set) (rules.WriteCount, error) {
 	table := rules.Rendered(want, encode)
 	if table.err != nil {
-		return rules.Receipt{}, table.err
+		return rules.WriteCount{}, table.err
 	}
 	write := func(conn *Conn, flags uint32) error {
 		// A new pod gets additions alone, since the kernel needs milliseconds to finish a deletion.
@@ -166,16 +166,16 @@ func (s *Store) Write(_ context.Context, want *rules.Set) (rules.Receipt, error)
 		return conn.Commit(head, table.contents)
 	}
 	if err := s.owner.write(s.Conn, s.Protect, write); err != nil {
-		return rules.Receipt{}, err
+		return rules.WriteCount{}, err
 	}
 	s.firstAt = s.generation + 1
-	return rules.Receipt{Commits: 1}, nil
+	return rules.WriteCount{Commits: 1}, nil
 }
 
 // Clear deletes our table and Istio's.
-func (s *Store) Clear(context.Context, *rules.Set) (rules.Receipt, error) {
+func (s *Store) Clear(context.Context, *rules.Set) (rules.WriteCount, error) {
 	err := s.owner.write(s.Conn, false, func(conn *Conn, _ uint32) error { return conn.Commit(s.deletions()) })
-	return rules.Receipt{Commits: 1}, err
+	return rules.WriteCount{Commits: 1}, err
 }
 
 func (s *Store) deletions() (b Batch) {

@@ -102,8 +102,8 @@ type changes struct {
 	removeRoutes []int
 }
 
-// plan returns the changes that give the state this policy, or none if it is zero.
-func (s state) plan(p rules.Policy, layout Layout) (c changes, err error) {
+// changesFor returns the changes that give the state this policy, or none if it is zero.
+func (s state) changesFor(p rules.Policy, layout Layout) (c changes, err error) {
 	var want []rule
 	if p != (rules.Policy{}) {
 		id, found := s.tableFor(p)
@@ -137,7 +137,7 @@ func (s state) plan(p rules.Policy, layout Layout) (c changes, err error) {
 	return c, nil
 }
 
-// rulesFor puts a rule that is gone to before the rule that goes there.
+// rulesFor lists a goto's target first, so that it is added first.
 func rulesFor(p rules.Policy, id, priority int) []rule {
 	deliver := rule{priority: priority, mark: p.Mark, mask: p.Mask, table: id}
 	if p.ArrivalMark == 0 {
@@ -200,17 +200,21 @@ func (s state) drift(p rules.Policy, id int) rules.Drift {
 	latest := max(s.firstRival(p)-1, s.priorityFor(p))
 	isMissing := func(r rule) bool { return !slices.Contains(s.rules, r) }
 	for _, r := range s.rules {
-		switch {
-		case !r.isMesh() || r.mark != p.Mark || !s.tables[r.table].deliversLocally:
-		case !inOurRange(r.table):
-			drift = rules.Outdated
-		case slices.ContainsFunc(rulesFor(p, r.table, r.priority), isMissing):
-		case r.table == id && r.priority <= latest:
-			return rules.InPlace
-		default:
-			// It is whole, and has to make way for the pod's routing.
-			drift = rules.Outdated
+		if !r.isMesh() || r.mark != p.Mark || !s.tables[r.table].deliversLocally {
+			continue
 		}
+		if !inOurRange(r.table) {
+			drift = rules.Outdated
+			continue
+		}
+		if slices.ContainsFunc(rulesFor(p, r.table, r.priority), isMissing) {
+			continue
+		}
+		if r.table == id && r.priority <= latest {
+			return rules.InPlace
+		}
+		// It is whole, and has to make way for the pod's routing.
+		drift = rules.Outdated
 	}
 	return drift
 }

@@ -57,7 +57,7 @@ func TestPlans(t *testing.T) {
 			want: changes{removeRules: []rule{istios}},
 		},
 	} {
-		got, err := c.have.plan(c.policy, c.layout)
+		got, err := c.have.changesFor(c.policy, c.layout)
 		if err != nil || !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, %v; want %+v", name, got, err, c.want)
 		}
@@ -84,12 +84,12 @@ func TestOnePlanIsEnoughAndSparesThePodsRules(t *testing.T) {
 			added := rule{priority: dice.IntN(200), table: []int{52, 100, 1337, 1338}[dice.IntN(4)], narrow: true}
 			own, s.rules = append(own, added), append(s.rules, added)
 
-			first, err := s.plan(policy, Ours)
+			first, err := s.changesFor(policy, Ours)
 			if err != nil {
 				t.Fatal(err)
 			}
 			s.carryOut(first)
-			second, _ := s.plan(policy, Ours)
+			second, _ := s.changesFor(policy, Ours)
 			works := policy == rules.Policy{} || s.works(policy.Mark)
 			if !reflect.DeepEqual(second, changes{}) || !works {
 				t.Fatalf("after %+v, %+v still needs %+v", first, s, second)

@@ -154,8 +154,9 @@ type Want struct {
 	LoWasDown bool
 }
 
-// A Plan is the way to the wanted routing. Add goes before the packet rules are written, and Remove after.
-type Plan struct {
+// A Diff lists the changes that lead to the wanted routing. Pass it to Add before the packet rules are
+// written, and to Remove afterwards.
+type Diff struct {
 	// Drift is InPlace, Outdated or Routes.
 	Drift rules.Drift
 
@@ -163,33 +164,33 @@ type Plan struct {
 	addAlias, removeAlias bool
 }
 
-// Scrutiny says whether to look for routing that is not wanted, when none is.
-type Scrutiny uint8
+// Search says whether Diff reads the routing when none is wanted, to find what another mode has left.
+type Search uint8
 
-// The degrees of scrutiny.
+// The kinds of search.
 const (
-	OnlyWanted Scrutiny = iota
+	OnlyWanted Search = iota
 	Leftovers
 )
 
-// Plan compares the routing with what is wanted.
-func (r *Router) Plan(want Want, n Network, scrutiny Scrutiny) (p Plan, err error) {
-	p.addAlias = want.Alias && n.LoIPv6 && !n.Alias
-	p.removeAlias = !want.Alias && n.Alias
-	if p.addAlias {
-		p.Drift = rules.Routes
+// Diff compares the routing with what is wanted.
+func (r *Router) Diff(want Want, n Network, search Search) (d Diff, err error) {
+	d.addAlias = want.Alias && n.LoIPv6 && !n.Alias
+	d.removeAlias = !want.Alias && n.Alias
+	if d.addAlias {
+		d.Drift = rules.Routes
 		if want.LoWasDown {
-			p.Drift = rules.Outdated
+			d.Drift = rules.Outdated
 		}
 	}
-	if want.Policy == (rules.Policy{}) && scrutiny == OnlyWanted {
-		return p, nil
+	if want.Policy == (rules.Policy{}) && search == OnlyWanted {
+		return d, nil
 	}
 	states, err := r.read()
 	if err != nil {
-		return p, err
+		return d, err
 	}
-	p.families = map[rules.Family]changes{}
+	d.families = map[rules.Family]changes{}
 	for f, s := range states {
 		policy := want.Policy
 		if f == rules.IPv6 {
@@ -203,33 +204,33 @@ func (r *Router) Plan(want Want, n Network, scrutiny Scrutiny) (p Plan, err erro
 				policy = rules.Policy{}
 			}
 		}
-		c, err := s.plan(policy, want.Layout)
+		c, err := s.changesFor(policy, want.Layout)
 		if err != nil {
-			return p, err
+			return d, err
 		}
 		if f == rules.IPv6 && want.LoWasDown && c.drift == rules.Routes && s.hasRuleFor(policy.Mark) {
 			c.drift = rules.Outdated
 		}
-		p.families[f] = c
-		if p.Drift != rules.Routes && c.drift != rules.InPlace {
-			p.Drift = c.drift
+		d.families[f] = c
+		if d.Drift != rules.Routes && c.drift != rules.InPlace {
+			d.Drift = c.drift
 		}
 	}
-	return p, nil
+	return d, nil
 }
 
-// Tidy reports whether the plan has nothing to do.
-func (p Plan) Tidy() bool {
-	for _, c := range p.families {
+// Empty reports whether there is nothing to change.
+func (d Diff) Empty() bool {
+	for _, c := range d.families {
 		if len(c.addRoutes)+len(c.addRules)+len(c.removeRules)+len(c.removeRoutes) > 0 {
 			return false
 		}
 	}
-	return !p.addAlias && !p.removeAlias
+	return !d.addAlias && !d.removeAlias
 }
 
-// ChangesAddresses reports whether the plan makes the Network that it was made for out of date.
-func (p Plan) ChangesAddresses() bool { return p.addAlias || p.removeAlias }
+// ChangesAddresses reports whether the diff makes the Network that it was made for out of date.
+func (d Diff) ChangesAddresses() bool { return d.addAlias || d.removeAlias }
 
 func aliasAddr() *netlink.Addr {
 	return &netlink.Addr{IPNet: IPNet(netip.PrefixFrom(rules.AliasIPv6, 128)), Flags: unix.IFA_F_NODAD}
@@ -251,17 +252,17 @@ func (r *Router) count(err error) error {
 const missedWrite = 1 << 10
 
 // Add adds what is missing.
-func (r *Router) Add(p Plan) (err error) {
-	if p.Tidy() {
+func (r *Router) Add(d Diff) (err error) {
+	if d.Empty() {
 		return nil
 	}
 	if err := r.dial(); err != nil {
 		return err
 	}
-	if p.addAlias {
+	if d.addAlias {
 		err = r.count(r.handle.AddrAdd(lo(), aliasAddr()))
 	}
-	for f, c := range p.families {
+	for f, c := range d.families {
 		for _, id := range c.addRoutes {
 			err = errors.Join(err, r.count(r.handle.RouteAdd(localRoute(f, id))))
 		}
@@ -276,14 +277,14 @@ func (r *Router) Add(p Plan) (err error) {
 }
 
 // Remove removes what is not wanted.
-func (r *Router) Remove(p Plan) (err error) {
-	if p.Tidy() {
+func (r *Router) Remove(d Diff) (err error) {
+	if d.Empty() {
 		return nil
 	}
 	if err := r.dial(); err != nil {
 		return err
 	}
-	for f, c := range p.families {
+	for f, c := range d.families {
 		// The route goes first, since only its rule shows that it is ours.
 		for _, id := range c.removeRoutes {
 			err = errors.Join(err, r.count(r.handle.RouteDel(localRoute(f, id))))
@@ -292,7 +293,7 @@ func (r *Router) Remove(p Plan) (err error) {
 			err = errors.Join(err, r.count(r.handle.RuleDel(one.netlink(f))))
 		}
 	}
-	if p.removeAlias {
+	if d.removeAlias {
 		err = errors.Join(err, r.count(r.handle.AddrDel(lo(), aliasAddr())))
 	}
 	if err != nil {
