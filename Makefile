@@ -60,8 +60,9 @@ demo: build ## Capture four pods on a private node (root)
 unit: ## Run the unit tests, which need no root
 	$(TEST) ./cmd/... ./pkg/...
 
-test: build unit race ## Run all tests but those of e2e (root)
+test: build unit race ## Run all tests but those of e2e, and the unit tests under the race detector too (root)
 	@tools/setup node chart monitoring released
+	CGO_ENABLED=1 $(TEST) -race ./cmd/... ./pkg/...
 	$(TEST) $$(go list ./test/... | grep -v -e /test/integration -e /test/e2e)
 	$(TEST) -timeout 20m -parallel 6 ./test/integration
 	cd tools/release && $(TEST) ./...
@@ -112,7 +113,7 @@ generate: ## Regenerate the ztunnel messages (needs protoc)
 clean: ## Remove what the build made
 	rm -rf bin dist .tools
 
-# The chaos test runs this agent.
+# The chaos test runs this agent. The unit tests' run under the race detector reuses what is compiled here.
 race:
 	@tools/setup race
 	CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/install-cni

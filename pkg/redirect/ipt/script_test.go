@@ -1,6 +1,7 @@
 package ipt
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -105,4 +106,34 @@ func TestWhoseRulesAListingHolds(t *testing.T) {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
 	}
+}
+
+// A pod decides what iptables-save prints, so no text may crash the parser or reach iptables-restore as a command.
+func FuzzListing(f *testing.F) {
+	set, rule := oneRule()
+	for _, lines := range []string{
+		":ISTIO_OUTPUT - [0:0]\n-A OUTPUT -j ISTIO_OUTPUT\n" + rule,
+		":ISTIO_REDIRECT - [0:0]\n-A PREROUTING -p tcp -g ISTIO_INBOUND\n-A OUTPUT -o eth1 -j RETURN",
+		"-A OUTPUT -m comment --comment \"a\n-F\n\" -j ISTIO_OUTPUT",
+		"COMMIT\n*mangle\n-N ISTIO_X\n-A ISTIO_X ! -d ::6/128 -j DROP\n-A OUTPUT -m mark --mark 0x539 -j RETURN",
+		"# Table `nat' is incompatible, use 'nft' tool.",
+	} {
+		f.Add(lines)
+	}
+	f.Fuzz(func(t *testing.T, lines string) {
+		bytewise, whole := listed(rules.InPod, set, lines), newListing(rules.InPod, set)
+		_, _ = whole.Write([]byte("*nat\n" + lines + "\nCOMMIT\n"))
+		whole.finish()
+		want := render(set).chains[rules.IPv4]
+		script := scriptFor(whole, want).text
+		if whole.holding() != bytewise.holding() || script != scriptFor(bytewise, want).text {
+			t.Error("the result depends on where the pipe cuts the text")
+		}
+		for line := range strings.Lines(script) {
+			isOurs := func(start string) bool { return strings.HasPrefix(line, start) }
+			if !slices.ContainsFunc([]string{"*", ":ISTIO_", "-A ISTIO_", "-I ", "-D ", "-X ISTIO_", "COMMIT\n"}, isOurs) {
+				t.Errorf("the script has the line %q", line)
+			}
+		}
+	})
 }
