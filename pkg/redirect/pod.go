@@ -89,7 +89,7 @@ func (p *Pod) Addresses() ([]netip.Addr, error) {
 }
 
 // Check says how the namespace differs from c. It writes nothing, and reads the rules only if
-// somebody has written any since they were last found right.
+// somebody, this Pod included, has written any since they were last read and found right.
 func (p *Pod) Check(ctx context.Context, c rules.Capture) (rules.Drift, error) {
 	return p.sync(ctx, c, netfilter.Check, routing.Ours)
 }

@@ -205,3 +205,33 @@ func TestEveryFormOfRuleDoesWhatItsTraceSays(t *testing.T) {
 		}
 	})
 }
+
+func TestAWriteIsReadBackOnceByTheNextCall(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		var syncer netfilter.Syncer
+		syncer.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
+		defer syncer.Close()
+		target := netfilter.Target{Capture: s.capture, Stack: rules.DualStack}
+		call := func(mode netfilter.Mode) (result netfilter.Result) {
+			Must(t, s.NS.Do(func() (err error) {
+				result, err = syncer.Sync(t.Context(), target, mode)
+				return err
+			}))
+			return result
+		}
+		Must(t, Expect(call(netfilter.Apply).Wrote, "the first call wrote nothing"))
+		second := call(netfilter.Check)
+		Must(t, Expect(second.Read && second.Drift == rules.InPlace, "the call after a write gave %+v", second))
+		Must(t, Expect(!call(netfilter.Check).Read, "rules that nobody has touched were read again"))
+	}, "sidecar")
+}
+
+func TestReadingBackATakeoverFindsNoDriftBesideARivalNATChain(t *testing.T) {
+	s := newSubject(t, newNode(t), rules.IptablesNft, "sidecar")
+	s.apply(rules.Missing)
+	s.nft("table inet rival { chain out { type nat hook output priority -199; counter; }; }")
+	s.kernel.Backend = rules.Nftables
+	_, err := s.kernel.Apply(t.Context(), s.capture)
+	Must(t, err)
+	s.check(rules.InPlace)
+}

@@ -2,7 +2,8 @@
 //
 // Reading the rules is costly, so it reads them only when somebody has written any since they were last
 // found right. After a write of its own it counts the kernel's commits, and reads the rules back at once
-// only if somebody else has written too.
+// only if somebody else has written too. Otherwise the next call reads them back, so that a new pod does
+// not wait for that.
 package netfilter
 
 import (
@@ -85,13 +86,13 @@ type Syncer struct {
 	feed   *Feed
 	state  State
 
-	// verified says that the rules were right when the feed was last drained and legacy was read.
+	// verified says that the rules were read, and right, when the feed was last drained and legacy was read.
 	verified   bool
 	verifiedAt time.Time
 	legacy     ipt.Legacy
 	// knowsOrder says that our NAT chains have been seen or made to run first, so that losing that place is drift.
 	knowsOrder bool
-	// stayed says that the rules were last found right in another back end than the configured one.
+	// stayed says that the rules were last found right, or written, in another back end than the configured one.
 	stayed bool
 }
 
@@ -207,7 +208,9 @@ func (s *Syncer) write(ctx context.Context, snap *snapshot) (done bool, err erro
 		return false, err
 	}
 	if !snap.touchesLegacy() && after.legacy == snap.stamp.legacy {
-		s.markVerified(after)
+		// The rules stay unverified, so that the next call reads them back.
+		s.stayed = s.state.Backend != s.config.Backend
+		s.table.KeptOrderUntil(after.generation)
 		return true, nil
 	}
 	// Legacy iptables counts no writes. In new tables the count of rules will do until the next call

@@ -172,6 +172,10 @@ func (s *Store) Write(_ context.Context, want *rules.Set) (rules.WriteCount, err
 	return rules.WriteCount{Commits: 1}, nil
 }
 
+// KeptOrderUntil notes that all commits since the last Read, up to that generation, were our own. None of
+// them can have put a chain of the pod's ahead of ours.
+func (s *Store) KeptOrderUntil(generation uint32) { s.firstAt = generation }
+
 // Clear deletes our table and Istio's.
 func (s *Store) Clear(context.Context, *rules.Set) (rules.WriteCount, error) {
 	err := s.owner.write(s.Conn, false, func(conn *Conn, _ uint32) error { return conn.Commit(s.deletions()) })
