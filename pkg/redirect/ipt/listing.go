@@ -160,7 +160,9 @@ func (l *listing) addOtherRule(chain, line string) {
 	jumps := n >= 4 && (words[n-2] == "-j" || words[n-2] == "-g") && l.isMeshChain(words[n-1])
 	marks := t.name == rules.Mangle && (strings.Contains(line, "mark 0x539 ") || strings.Contains(line, "xmark 0x53a/"))
 	skips := n == 6 && words[5] == "RETURN" && l.want.NamesInterface(words[3])
-	if (jumps || inOrOut && (marks || skips)) && len(t.entries) < maxEntries {
+	// A script cannot name a chain that has a line break in its name, and neither we nor Istio make one.
+	canBeNamed := !strings.Contains(chain, "\n")
+	if (jumps || inOrOut && (marks || skips)) && canBeNamed && len(t.entries) < maxEntries {
 		e := entry{chain: chain, line: line, jumps: jumps, ownAhead: t.ownIn[chain]}
 		if strings.Contains(line, "\n") {
 			e.number = l.number

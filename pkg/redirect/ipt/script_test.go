@@ -116,6 +116,7 @@ func FuzzListing(f *testing.F) {
 		":ISTIO_REDIRECT - [0:0]\n-A PREROUTING -p tcp -g ISTIO_INBOUND\n-A OUTPUT -o eth1 -j RETURN",
 		"-A OUTPUT -m comment --comment \"a\n-F\n\" -j ISTIO_OUTPUT",
 		"COMMIT\n*mangle\n-N ISTIO_X\n-A ISTIO_X ! -d ::6/128 -j DROP\n-A OUTPUT -m mark --mark 0x539 -j RETURN",
+		"-A \"\n\" -j ISTIO_OUTPUT",
 		"# Table `nat' is incompatible, use 'nft' tool.",
 	} {
 		f.Add(lines)
