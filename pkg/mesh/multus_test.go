@@ -13,7 +13,8 @@ func TestWithKeepsTheOtherNetworks(t *testing.T) {
 		"[]":                                 "[" + entry + "]",
 		"[ {\"name\":\"a\",\"ips\":[]}\n]\n": "[ {\"name\":\"a\",\"ips\":[]}," + entry + "\n]\n",
 	} {
-		if got, err := MultusWithPlugin(before); got != want || err != nil || MultusListsPlugin(before) || !MultusListsPlugin(got) {
+		got, err := MultusWithPlugin(before)
+		if got != want || err != nil || MultusListsPlugin(before) || !MultusListsPlugin(got) {
 			t.Errorf("%q became %q, %v; want %q", before, got, err, want)
 		}
 	}

@@ -156,7 +156,9 @@ func (g *gap) endSocket(s nlsock.TCPSocket, inbound bool, local, peer netip.Addr
 	}
 	link := g.router.InterfaceTo(peer.Addr(), s.Local.Addr())
 	in := g.decide(rules.Connection{Inbound: true, From: peer.Addr(), To: local, Interface: link})
-	out := g.decide(rules.Connection{From: local.Addr(), To: peer, Interface: link, UID: s.UID, GID: g.groupOf(s), Mark: s.Mark})
+	out := g.decide(rules.Connection{
+		From: local.Addr(), To: peer, Interface: link, UID: s.UID, GID: g.groupOf(s), Mark: s.Mark,
+	})
 	switch {
 	case inbound && (in == rules.Pass || in == rules.TProxy && !s.Opaque), !inbound && out == rules.Pass:
 		return false

@@ -59,7 +59,8 @@ func TestWhichFamiliesAPodGets(t *testing.T) {
 
 func TestLostRoutingOutweighsOldRules(t *testing.T) {
 	for _, c := range [][3]rules.Drift{
-		{rules.InPlace, rules.Outdated, rules.Outdated}, {rules.Outdated, rules.InPlace, rules.Outdated}, {rules.Outdated, rules.Routes, rules.Routes},
+		{rules.InPlace, rules.Outdated, rules.Outdated}, {rules.Outdated, rules.InPlace, rules.Outdated},
+		{rules.Outdated, rules.Routes, rules.Routes},
 		{rules.Missing, rules.Routes, rules.Missing}, {rules.Changed, rules.Outdated, rules.Changed},
 	} {
 		if got := combine(c[0], c[1]); got != c[2] {

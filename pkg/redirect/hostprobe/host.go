@@ -174,7 +174,7 @@ func (h *Host) Empty() bool {
 	return len(h.claims) == 0
 }
 
-// Watched reports whether OnChange hears of every change. Nothing tells of changes to ipsets.
+// Watched reports whether OnChange is called for every change. The kernel reports none for ipsets.
 func (h *Host) Watched() bool { return h.watched.Load() }
 
 // Apply makes the rule cover exactly the addresses given to Set, and returns what it had to put right.

@@ -61,7 +61,8 @@ func ListTCP(visit func(TCPSocket)) error {
 	diag := Socket{Protocol: unix.NETLINK_SOCK_DIAG}
 	defer diag.Close()
 	for _, family := range []byte{unix.AF_INET, unix.AF_INET6} {
-		err := diag.Read(diagRequest(unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, TCPSocket{family: family}), func(m []byte) error {
+		request := diagRequest(unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, TCPSocket{family: family})
+		err := diag.Read(request, func(m []byte) error {
 			if len(m) >= messageSize {
 				visit(socketOf(m))
 			}
