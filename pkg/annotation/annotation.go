@@ -1,6 +1,9 @@
-// Package annotation names the pod annotations, and the variables of the istio-proxy container,
+// Package annotation names the labels, the pod annotations, and the variables of the istio-proxy container
 // that decide how a pod is captured. docs/capture.md describes each.
 package annotation
+
+// DataplaneMode is the label by which a pod or a namespace joins the ambient mesh, or stays out of it.
+const DataplaneMode = "istio.io/dataplane-mode"
 
 // Annotations of sidecar pods.
 const (
