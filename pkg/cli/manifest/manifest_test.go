@@ -114,9 +114,37 @@ func TestWhatIsPassedOverIsNamed(t *testing.T) {
 		"kind: Search\nspec: {podTemplate: {spec: {containers: []}}}":               "",
 		"kind: Certificate\nspec: {secretTemplate: {metadata: {}}}":                 "",
 	} {
-		got := strings.Join(Doubts([]byte(text)), "\n")
+		got := strings.Join(Warnings([]byte(text)), "\n")
 		if !strings.Contains(got, want) || want == "" && got != "" {
 			t.Errorf("%s\ngives %q, want %q", text, got, want)
 		}
 	}
+}
+
+// FuzzAnnotate holds that the splicer never panics, and that a second run on its output changes nothing.
+func FuzzAnnotate(f *testing.F) {
+	for _, metadata := range []string{
+		"",
+		"metadata:\n",
+		"metadata: {name: é} # a comment\r\n",
+		"metadata: &m\n  annotations:\n    " + annotation.Networks + ": >-\n      a,\n      b\n",
+		"metadata:\n  annotations: {" + annotation.Networks + `: '[{"name": "a"}]'}` + "\n",
+	} {
+		f.Add("---\nkind: Pod\n" + metadata + "spec: {containers: [{name: app}]}\n")
+	}
+	f.Add(`{"kind": "List", "items": [{"kind": "Pod", "metadata": {"name": "a\/b"}}]} {"kind": "Pod"}`)
+	f.Fuzz(func(t *testing.T, input string) {
+		text, err := Read(strings.NewReader(input))
+		if err != nil {
+			return
+		}
+		once, pods, err := Annotate(text)
+		if err != nil {
+			return
+		}
+		twice, again, err := Annotate(once)
+		if err != nil || again != pods || !slices.Equal(once, twice) {
+			t.Fatalf("%q became %q, and then %q: %v", text, once, twice, err)
+		}
+	})
 }
