@@ -40,7 +40,7 @@ func AnnotateCommand(program string) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return output.Print(cmd, Answer{Value: object, Healthy: true})
+			return output.Print(cmd, Result{Value: object, Healthy: true})
 		}
 		// The text must stay byte for byte, and the YAML parser has refused any control character.
 		_, err = cmd.OutOrStdout().Write(text)

@@ -27,8 +27,8 @@ func EscapeLines(text string) string {
 	return escape(strings.ReplaceAll(text, "\r\n", "\n"), "\n\t", goEscape)
 }
 
-// EscapedJSON encodes a value with those characters escaped. It decodes to the same value.
-func EscapedJSON(value any) ([]byte, error) {
+// escapedJSON encodes a value with those characters escaped. It decodes to the same value.
+func escapedJSON(value any) ([]byte, error) {
 	data, err := json.MarshalIndent(value, "", "  ")
 	if err != nil {
 		return nil, err
@@ -66,21 +66,10 @@ func jsonEscape(r rune) string {
 	return b.String()
 }
 
-// escapeError returns an error whose message is one safe line, or nil for nil.
-func escapeError(err error) error {
-	if err == nil {
-		return nil
-	}
-	return safeError{err}
-}
-
-type safeError struct{ cause error }
-
-func (e safeError) Unwrap() error { return e.cause }
-
-func (e safeError) Error() string {
+// errorLine returns an error's message as one safe line.
+func errorLine(err error) string {
 	var lines []string
-	for line := range strings.Lines(e.cause.Error()) {
+	for line := range strings.Lines(err.Error()) {
 		if strings.TrimSpace(line) != "" {
 			lines = append(lines, strings.TrimSpace(line))
 		}

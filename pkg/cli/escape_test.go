@@ -36,12 +36,12 @@ func TestAnyTextComesOutSafe(t *testing.T) {
 		for range random.IntN(8) {
 			text += pieces[random.IntN(len(pieces))]
 		}
-		data, err := EscapedJSON(text)
+		data, err := escapedJSON(text)
 		var decoded string
 		if err := errors.Join(err, json.Unmarshal(data, &decoded)); err != nil || decoded != string([]rune(text)) {
 			t.Fatalf("%q comes back from JSON as %q, %v", text, decoded, err)
 		}
-		line := EscapeLine(text) + escapeError(errors.New(text)).Error()
+		line := EscapeLine(text) + errorLine(errors.New(text))
 		all := line + EscapeLines(text) + string(data)
 		if strings.ContainsAny(line, "\n\t") || strings.ContainsAny(all, controls) || !utf8.ValidString(all) {
 			t.Fatalf("%q gives %q", text, all)
@@ -49,10 +49,9 @@ func TestAnyTextComesOutSafe(t *testing.T) {
 	}
 }
 
-func TestErrorKeepsItsCause(t *testing.T) {
-	err := escapeError(errors.Join(io.EOF, errors.New("  second")))
-	if !errors.Is(err, io.EOF) || err.Error() != "EOF; second" || escapeError(nil) != nil {
-		t.Errorf("the error is %q", err)
+func TestAnErrorBecomesOneLine(t *testing.T) {
+	if got := errorLine(errors.Join(io.EOF, errors.New("  second"))); got != "EOF; second" {
+		t.Errorf("the line is %q", got)
 	}
 }
 

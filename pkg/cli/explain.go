@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
 	"istio-cni/pkg/cli/manifest"
 	"istio-cni/pkg/mesh"
@@ -116,13 +116,13 @@ func (e *Explainer) Connection() (*rules.Connection, error) {
 	return &conn, nil
 }
 
-// Pod prints what an agent says of a pod, and of its node unless that is nil.
-func (e *Explainer) Pod(pod agentapi.Explanation, node *agentapi.NodeStatus) error {
+// Pod prints what is known of a pod in the cluster.
+func (e *Explainer) Pod(known cluster.Explained) error {
 	conn, err := e.Connection()
 	if err != nil {
 		return err
 	}
-	return e.print([]explain.End{explain.NewEnd(pod, conn).On(node)})
+	return e.print([]explain.End{explain.NewEnd(known, conn)})
 }
 
 // Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
@@ -218,7 +218,7 @@ func (e *Explainer) print(ends []explain.End) error {
 		}
 	}
 	healthy := !slices.ContainsFunc(ends, func(end explain.End) bool { return !end.Healthy() })
-	return e.Output.Print(e.cmd, Answer{Value: ends, Write: write, Healthy: healthy})
+	return e.Output.Print(e.cmd, Result{Value: ends, Write: write, Healthy: healthy})
 }
 
 // rulesOf spells a pod's rules in an output format.

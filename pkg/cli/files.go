@@ -38,8 +38,8 @@ func readFiles(cmd *cobra.Command, names []string) ([]file, error) {
 			if err != nil {
 				return nil, err
 			}
-			for _, doubt := range manifest.Doubts(text) {
-				cmd.PrintErrln(EscapeLine("warning: " + title(path) + ": " + doubt))
+			for _, warning := range manifest.Warnings(text) {
+				cmd.PrintErrln(EscapeLine("warning: " + title(path) + ": " + warning))
 			}
 			files = append(files, file{name: title(path), text: text})
 		}

@@ -58,34 +58,39 @@ func (a *localAgent) ask(request agentapi.Request) (agentapi.Reply, error) {
 	return reply, nil
 }
 
+// askingAgent completes a command that sends the agent one request, and prints what present makes of the reply.
+func askingAgent(
+	cmd *cobra.Command, ask Ask, op agentapi.Op, present func(agentapi.Reply) (Result, error),
+) *cobra.Command {
+	agent := bindAgent(cmd, ask)
+	return Printing(cmd, "table", func() (Result, error) {
+		reply, err := agent.ask(agentapi.Request{Op: op})
+		if err != nil {
+			return Result{}, err
+		}
+		return present(reply)
+	})
+}
+
 func nodeStatus(ask Ask) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the node's install state, and whether each pod is captured",
 		Example: `  kubectl exec -n istio-system ds/istio-cni-node -- install-cni status
   install-cni status -o json`,
-		Args: cobra.NoArgs,
 	}
-	var output Output
-	output.Bind(cmd, "table", JSON)
-	agent := bindAgent(cmd, ask)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		reply, err := agent.ask(agentapi.Request{Op: agentapi.Status})
-		if err != nil {
-			return err
-		}
+	return askingAgent(cmd, ask, agentapi.Status, func(reply agentapi.Reply) (Result, error) {
 		node := reply.Node
 		if node == nil {
-			return errEmptyReply
+			return Result{}, errEmptyReply
 		}
 		healthy := cluster.NodeProblem(node) == ""
 		for _, pod := range node.Pods {
 			healthy = healthy && pod.State.Healthy()
 		}
 		write := func(p *Page) { writeNode(p, node) }
-		return output.Print(cmd, Answer{Value: node, Write: write, Healthy: healthy})
-	}
-	return cmd
+		return Result{Value: node, Write: write, Healthy: healthy}, nil
+	})
 }
 
 func writeNode(p *Page, node *agentapi.NodeStatus) {
@@ -164,7 +169,7 @@ func nodeExplain(ask Ask) *cobra.Command {
 		if reply.Pod == nil {
 			return errEmptyReply
 		}
-		return explainer.Pod(*reply.Pod, reply.Node)
+		return explainer.Pod(cluster.Explained{Pod: *reply.Pod, Node: reply.Node})
 	}
 	return cmd
 }
@@ -175,16 +180,8 @@ func nodeDoctor(ask Ask) *cobra.Command {
 		Short: "Look for what is wrong on the node, and say how to fix it",
 		Example: `  kubectl exec -n istio-system ds/istio-cni-node -- install-cni doctor
   install-cni doctor -o json`,
-		Args: cobra.NoArgs,
 	}
-	var output Output
-	output.Bind(cmd, "table", JSON)
-	agent := bindAgent(cmd, ask)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		reply, err := agent.ask(agentapi.Request{Op: agentapi.Doctor})
-		if err != nil {
-			return err
-		}
+	return askingAgent(cmd, ask, agentapi.Doctor, func(reply agentapi.Reply) (Result, error) {
 		// No findings are [] in JSON, not null.
 		findings := append([]agentapi.Finding{}, reply.Findings...)
 		write := func(p *Page) {
@@ -196,9 +193,8 @@ func nodeDoctor(ask Ask) *cobra.Command {
 				p.Line("No problems found.")
 			}
 		}
-		return output.Print(cmd, Answer{Value: findings, Write: write, Healthy: len(findings) == 0})
-	}
-	return cmd
+		return Result{Value: findings, Write: write, Healthy: len(findings) == 0}, nil
+	})
 }
 
 func nodeReport(ask Ask) *cobra.Command {
@@ -207,20 +203,13 @@ func nodeReport(ask Ask) *cobra.Command {
 		Short: "Show since when each mesh pod on the node is captured, and each gap",
 		Example: `  kubectl exec -n istio-system ds/istio-cni-node -- install-cni report
   install-cni report --since 168h -o json`,
-		Args: cobra.NoArgs,
 	}
-	reporter := NewReporter(cmd)
-	agent := bindAgent(cmd, ask)
-	cmd.RunE = func(*cobra.Command, []string) error {
-		reply, err := agent.ask(agentapi.Request{Op: agentapi.Report})
-		if err != nil {
-			return err
-		}
+	period := BindSince(cmd)
+	return askingAgent(cmd, ask, agentapi.Report, func(reply agentapi.Reply) (Result, error) {
 		if reply.History == nil {
-			return errEmptyReply
+			return Result{}, errEmptyReply
 		}
 		answers := []cluster.Answer{{Node: reply.History.Node, Reply: reply}}
-		return reporter.Print(cluster.NewReport(&cluster.Snapshot{}, answers, "", reporter.Period()))
-	}
-	return cmd
+		return ReportResult(cluster.NewReport(&cluster.Snapshot{}, answers, "", period())), nil
+	})
 }

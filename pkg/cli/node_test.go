@@ -27,11 +27,11 @@ func expectWords(t *testing.T, text string, phrases ...string) {
 }
 
 // onNode runs install-cni beside an agent that gives this reply to everything.
-func onNode(reply agentapi.Reply, silence error, args ...string) (text string, status int) {
+func onNode(reply agentapi.Reply, agentErr error, args ...string) (text string, status int) {
 	var out strings.Builder
 	root := &cobra.Command{Use: "install-cni"}
 	root.AddCommand(NodeCommands(func(string, time.Time, agentapi.Request) (agentapi.Reply, error) {
-		return reply, silence
+		return reply, agentErr
 	})...)
 	root.SetArgs(args)
 	root.SetOut(&out)
@@ -110,7 +110,7 @@ func TestReportBoundsEachGap(t *testing.T) {
 	}
 	reply.History.Since = time.Now().Add(-time.Hour)
 	if out, status := onNode(reply, nil, "report", "--since", "7d"); status != 1 {
-		t.Errorf("an hour vouches for a week, with the status %d:\n%s", status, out)
+		t.Errorf("an hour covers a week, with the status %d:\n%s", status, out)
 	}
 }
 

@@ -1,7 +1,7 @@
 // Package cli holds the subcommands of install-cni, and what the kubectl plugin shares with them:
 // the reading of manifests, the way that answers are printed, and the exit status.
 //
-// All that a command prints goes through a Page or through EscapedJSON, which spell out control characters.
+// All that a command prints goes through a Page or through escapedJSON, which spell out control characters.
 package cli
 
 import (
@@ -15,10 +15,10 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// ErrUnhealthy means that a command has printed its answer, and that the answer is bad news.
+// ErrUnhealthy means that a command has printed its answer, and that the answer shows a problem.
 var ErrUnhealthy = errors.New("something is wrong")
 
-// Execute runs a program and returns its exit status: 1 for bad news, and 2 if it could not do its work.
+// Execute runs a program and returns its exit status: 1 if it found a problem, and 2 if it could not do its work.
 func Execute(root *cobra.Command) int {
 	root.SilenceUsage = true
 	root.SilenceErrors = true
@@ -29,7 +29,7 @@ func Execute(root *cobra.Command) int {
 	case errors.Is(err, ErrUnhealthy):
 		return 1
 	}
-	root.PrintErrf("%s: %v\n", root.DisplayName(), escapeError(err))
+	root.PrintErrf("%s: %s\n", root.DisplayName(), errorLine(err))
 	return 2
 }
 
@@ -62,8 +62,8 @@ func (o *Output) Set(format string) error {
 	return nil
 }
 
-// An Answer is a command's result in both of its forms.
-type Answer struct {
+// A Result is what a command prints, in both of its forms.
+type Result struct {
 	// Value is the JSON form.
 	Value any
 	// Write makes the form for people.
@@ -71,28 +71,43 @@ type Answer struct {
 	Healthy bool
 }
 
-// Print writes the answer in the chosen form, and returns ErrUnhealthy if it is bad news.
-func (o *Output) Print(cmd *cobra.Command, answer Answer) error {
-	text, err := o.render(answer)
+// Print writes the result in the chosen form, and returns ErrUnhealthy if it shows a problem.
+func (o *Output) Print(cmd *cobra.Command, result Result) error {
+	text, err := o.render(result)
 	if err != nil {
 		return err
 	}
 	if _, err := cmd.OutOrStdout().Write(text); err != nil {
 		return err
 	}
-	if !answer.Healthy {
+	if !result.Healthy {
 		return ErrUnhealthy
 	}
 	return nil
 }
 
-func (o *Output) render(answer Answer) ([]byte, error) {
+func (o *Output) render(result Result) ([]byte, error) {
 	if o.Format == JSON {
-		return EscapedJSON(answer.Value)
+		return escapedJSON(result.Value)
 	}
 	var page Page
-	answer.Write(&page)
+	result.Write(&page)
 	return page.Bytes(), nil
+}
+
+// Printing completes a command that takes no arguments, and prints what run returns as JSON or in the usual format.
+func Printing(cmd *cobra.Command, usualFormat string, run func() (Result, error)) *cobra.Command {
+	var output Output
+	output.Bind(cmd, usualFormat, JSON)
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = func(*cobra.Command, []string) error {
+		result, err := run()
+		if err != nil {
+			return err
+		}
+		return output.Print(cmd, result)
+	}
+	return cmd
 }
 
 // A Page collects text for a terminal. Rows that follow each other make a table.

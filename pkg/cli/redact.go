@@ -61,5 +61,5 @@ func RedactedJSON(value any) ([]byte, error) {
 		done[string(literal)] = clean
 		return clean
 	})
-	return EscapedJSON(json.RawMessage(data))
+	return escapedJSON(json.RawMessage(data))
 }

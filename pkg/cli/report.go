@@ -13,22 +13,18 @@ import (
 	"istio-cni/pkg/cli/cluster"
 )
 
-// A Reporter is the part of the report command that both programs share.
-type Reporter struct {
-	cmd    *cobra.Command
-	output Output
-	since  time.Duration
+// BindSince defines --since. The function that it returns gives the period that was asked for, ending at that call.
+func BindSince(cmd *cobra.Command) func() cluster.Period {
+	var since time.Duration
+	const usage = "cover this `duration`, such as 90m, 24h or 7d; unset, all that is remembered"
+	cmd.Flags().Func("since", usage, func(text string) (err error) {
+		since, err = parseSince(text)
+		return err
+	})
+	return func() cluster.Period { return cluster.Last(since, time.Now()) }
 }
 
-// NewReporter defines the command's flags.
-func NewReporter(cmd *cobra.Command) *Reporter {
-	r := &Reporter{cmd: cmd}
-	r.output.Bind(cmd, "table", JSON)
-	cmd.Flags().Func("since", "cover this `duration`, such as 90m, 24h or 7d; unset, all that is remembered", r.setSince)
-	return r
-}
-
-func (r *Reporter) setSince(text string) error {
+func parseSince(text string) (time.Duration, error) {
 	length, err := time.ParseDuration(text)
 	if count, inDays := strings.CutSuffix(text, "d"); inDays {
 		var days uint64
@@ -36,25 +32,21 @@ func (r *Reporter) setSince(text string) error {
 		length = time.Duration(days) * 24 * time.Hour
 	}
 	if err != nil || length <= 0 {
-		return errors.New("it is not a length of time such as 90m, 24h or 7d")
+		return 0, errors.New("it is not a length of time such as 90m, 24h or 7d")
 	}
-	r.since = length
-	return nil
+	return length, nil
 }
 
-// Period returns the time that was asked for, which ends at this call.
-func (r *Reporter) Period() cluster.Period { return cluster.Last(r.since, time.Now()) }
-
-// Print writes the report, and returns ErrUnhealthy unless it is clean.
-func (r *Reporter) Print(report cluster.Report) error {
+// ReportResult presents a report, which is healthy only if it is clean.
+func ReportResult(report cluster.Report) Result {
 	write := func(p *Page) {
-		writeWitnesses(p, report.Nodes)
+		writeCoverage(p, report.Nodes)
 		writeRecords(p, report.Pods)
 		writeGaps(p, report.Pods)
 		p.Gap()
 		p.Line("%s", conclusion(report))
 	}
-	return r.output.Print(r.cmd, Answer{Value: report, Write: write, Healthy: report.Clean})
+	return Result{Value: report, Write: write, Healthy: report.Clean}
 }
 
 func timestamp(t time.Time) string {
@@ -64,8 +56,8 @@ func timestamp(t time.Time) string {
 	return t.UTC().Format(time.RFC3339)
 }
 
-func writeWitnesses(p *Page, nodes []cluster.Witness) {
-	p.Row("NODE", "VOUCHES SINCE", "NOTES")
+func writeCoverage(p *Page, nodes []cluster.Coverage) {
+	p.Row("NODE", "HISTORY SINCE", "NOTES")
 	for _, node := range nodes {
 		var notes []string
 		if node.Problem != "" {
@@ -136,25 +128,25 @@ func seconds(count float64) string {
 }
 
 func conclusion(report cluster.Report) string {
-	var flawed, unvouched, absences int
+	var faulty, uncovered, absences int
 	for _, pod := range report.Pods {
-		if pod.Flawed() {
-			flawed++
+		if pod.HasFault() {
+			faulty++
 		}
 	}
 	for _, node := range report.Nodes {
 		absences += len(node.Absences)
 		if node.Problem != "" {
-			unvouched++
+			uncovered++
 		}
 	}
 	pods := cluster.Count(len(report.Pods), "mesh pod")
-	text := fmt.Sprintf("No gap was seen in %s, in the time that each node vouches for.", pods)
-	if flawed > 0 {
-		text = fmt.Sprintf("With a gap, or not known to be captured: %d of %s.", flawed, pods)
+	text := fmt.Sprintf("No gap was seen in %s, in the time that each node's history covers.", pods)
+	if faulty > 0 {
+		text = fmt.Sprintf("With a gap, or not known to be captured: %d of %s.", faulty, pods)
 	}
-	if unvouched > 0 {
-		text += fmt.Sprintf(" %s cannot vouch for the whole period.", cluster.Count(unvouched, "node"))
+	if uncovered > 0 {
+		text += fmt.Sprintf(" The history of %s does not cover the whole period.", cluster.Count(uncovered, "node"))
 	}
 	if absences > 0 {
 		text += " A gap that began and ended while no agent watched would not show."

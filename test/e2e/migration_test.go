@@ -24,7 +24,7 @@ func (s *story) precheck(t *testing.T) {
 	awaitRollout(t, "istio-cni-node")
 
 	says(t, viewer(t, 0, "precheck", "--image", live.image), "helm upgrade istio-cni", live.image)
-	// Another program's agent cannot vouch for its node.
+	// Another program's agent keeps no history of its node.
 	says(t, viewer(t, 1, "status"), nodeName, "unknown")
 }
 

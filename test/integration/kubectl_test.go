@@ -81,7 +81,7 @@ func TestKubectlCallsAnOldAgentUnknown(t *testing.T) {
 	v := newViewer(n)
 	Must(t, errors.Join(
 		says(v.survey("status", pod.Namespace), 1, n.Name+" unknown", "too old", pod.String()+" "+n.Name+" ambient unknown"),
-		says(v.survey("report", pod.Namespace), 1, "1 node cannot vouch"),
+		says(v.survey("report", pod.Namespace), 1, "history of 1 node does not cover"),
 		says(v.run("explain %s --to web.%s:80", pod, pod.Namespace), 2, "has no Service web"),
 		says(v.run("explain %s --to %s:80", pod, expose(n, "web", pod)), 1, "Service: web.", "Would land on: 15001"),
 		says(v.kubectl("auth can-i create pods --subresource exec -n "+n.System), 1, "no"),

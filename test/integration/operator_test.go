@@ -68,7 +68,7 @@ func TestReportKeepsItsGapsOverARestart(t *testing.T) {
 	calm := sidecarPod(n, nil).Add().Run()
 	Must(t, errors.Join(
 		says(n.Operator("report"), 0, flushed.String(), "No gap was seen in 2 mesh pods"),
-		says(n.Operator("report", "--since", "7d"), 1, "1 node cannot vouch for the whole period"),
+		says(n.Operator("report", "--since", "7d"), 1, "history of 1 node does not cover the whole period"),
 	))
 	read := func() (report cluster.Report, pods map[string]cluster.PodRecord) {
 		Must(t, json.Unmarshal([]byte(n.Operator("report", "-o", "json").Stdout), &report))
@@ -103,7 +103,7 @@ func TestReportKeepsItsGapsOverARestart(t *testing.T) {
 	Must(t, errors.Join(
 		Expect(node.Since.Equal(first.Nodes[0].Since) && len(node.Absences) == 1, "the node is %+v", node),
 		Expect(gap.LastGood.Before(beforeFlush) && gap.Noticed.After(afterFlush), "%+v leaves out the flush", gap),
-		Expect(!pods[calm.UID].Flawed(), "the other pod is %+v", pods[calm.UID]),
+		Expect(!pods[calm.UID].HasFault(), "the other pod is %+v", pods[calm.UID]),
 		says(n.Operator("report"), 1, "no agent watched for", flushed.String()+" missing", "1 of 2 mesh pods"),
 	))
 }

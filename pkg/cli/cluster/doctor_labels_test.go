@@ -4,6 +4,8 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+
+	"istio-cni/pkg/annotation"
 )
 
 const (
@@ -83,7 +85,7 @@ func TestWhatIsMeantIsNoFinding(t *testing.T) {
 func TestAnyThreeSlipsAreRecognised(t *testing.T) {
 	random := rand.New(rand.NewPCG(13, 0))
 	for range 2000 {
-		key := dataplaneMode
+		key := annotation.DataplaneMode
 		for range 1 + random.IntN(3) {
 			at := random.IntN(len(key))
 			added := []string{"", "x", "-", "/"}[random.IntN(4)]

@@ -8,57 +8,59 @@ import (
 
 // Diagnose returns the agents' own findings, and those that only a view of the whole cluster gives:
 // unknown nodes, and mesh pods that their agent overlooks.
-func Diagnose(status Status, doctors []Answer, scope Scope) []Finding {
-	var findings []Finding
-	add := func(node, pod, check, problem, fix string) {
-		finding := agentapi.Finding{Check: check, Problem: problem, Fix: fix, Pod: pod}
-		findings = append(findings, Finding{Finding: finding, Node: node})
-	}
-	unknownNode := func(node, why string) {
-		add(node, "", "agent", "The node "+node+" is unknown: "+why+".",
-			"See that an istio-cni-node pod of this release runs there, and read its log.")
-	}
-	unknown := map[string]bool{}
-	for _, node := range status.Nodes {
-		if node.Health == Unknown {
-			unknown[node.Name] = true
-			unknownNode(node.Name, node.Problem)
-		}
-	}
-
-	explained := map[string]bool{}
+func Diagnose(status Status, doctors []Answer, scope Scope) (findings []Finding) {
+	answers := map[string]Answer{}
 	for _, answer := range doctors {
-		switch {
-		case unknown[answer.Node]:
-			continue
-		case answer.Err != nil:
-			unknown[answer.Node] = true
-			unknownNode(answer.Node, answer.Err.Error())
-		}
-		for _, f := range answer.Reply.Findings {
-			namespace, _, _ := strings.Cut(f.Pod, "/")
-			if f.Pod == "" || scope.Has(namespace) {
-				findings = append(findings, Finding{Finding: f, Node: answer.Node})
-				explained[f.Pod], explained[answer.Node] = true, true
-			}
+		answers[answer.Node] = answer
+	}
+	unhealthyPods := map[string][]PodSummary{}
+	for _, pod := range status.Pods {
+		if !pod.State.Healthy() {
+			unhealthyPods[pod.Node] = append(unhealthyPods[pod.Node], pod)
 		}
 	}
+	for _, node := range status.Nodes {
+		ofNode := diagnoseNode(node, unhealthyPods[node.Name], answers[node.Name], scope)
+		findings = append(findings, locate(ofNode, node.Name, "")...)
+	}
+	return findings
+}
 
-	for _, pod := range status.Pods {
+func diagnoseNode(node NodeSummary, unhealthyPods []PodSummary, answer Answer, scope Scope) agentapi.Findings {
+	switch {
+	case node.Health == Unknown:
+		return unknownNode(node.Name, node.Problem)
+	case answer.Err != nil:
+		return unknownNode(node.Name, answer.Err.Error())
+	}
+
+	var findings agentapi.Findings
+	hasFinding := map[string]bool{}
+	for _, f := range answer.Reply.Findings {
+		namespace, _, _ := strings.Cut(f.Pod, "/")
+		if f.Pod == "" || scope.Has(namespace) {
+			findings = append(findings, f)
+			hasFinding[f.Pod] = true
+		}
+	}
+	for _, pod := range unhealthyPods {
 		name := pod.Namespace + "/" + pod.Name
 		// A node's missing ztunnel is one finding, not one for each of its pods.
-		hasCause := unknown[pod.Node] || explained[name] || pod.State == agentapi.Unserved && explained[pod.Node]
-		if !pod.State.Healthy() && !hasCause {
-			explained[pod.Node] = true
-			add(pod.Node, name, "pod", name+" is "+string(pod.State)+": "+pod.Problem,
+		hasCause := hasFinding[name] || pod.State == agentapi.Unserved && len(findings) > 0
+		if !hasCause {
+			findings.AddFor(name, "pod", name+" is "+string(pod.State)+": "+pod.Problem,
 				"Run kubectl istio-cni explain "+name+".")
 		}
 	}
-	for _, node := range status.Nodes {
-		if node.Health == Unhealthy && !explained[node.Name] && !unknown[node.Name] {
-			add(node.Name, "", "agent", "The node "+node.Name+" is unhealthy: "+node.Problem+".",
-				"Read the log of its istio-cni-node pod.")
-		}
+	if node.Health == Unhealthy && len(findings) == 0 {
+		findings.Add("agent", "The node "+node.Name+" is unhealthy: "+node.Problem+".",
+			"Read the log of its istio-cni-node pod.")
 	}
+	return findings
+}
+
+func unknownNode(name, why string) (findings agentapi.Findings) {
+	findings.Add("agent", "The node "+name+" is unknown: "+why+".",
+		"See that an istio-cni-node pod of this release runs there, and read its log.")
 	return findings
 }

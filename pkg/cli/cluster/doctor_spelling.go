@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 )
 
@@ -14,22 +15,24 @@ func (c *labelChecker) checkSpelling(s subject) {
 	const check = "misspelt-label"
 	for _, key := range slices.Sorted(maps.Keys(s.Labels)) {
 		value := s.Labels[key]
+		if c.selectorsUse(key, value) {
+			continue
+		}
 		switch {
-		case c.selectorsUse(key, value):
-		case key == dataplaneMode && value != "ambient" && value != "none":
-			c.add(s, check, fmt.Sprintf("has the label %s=%q, which means nothing.", key, value),
+		case key == annotation.DataplaneMode && value != "ambient" && value != "none":
+			s.add(check, fmt.Sprintf("has the label %s=%q, which means nothing.", key, value),
 				"Set it to ambient or none, in lower case.")
-		case key != dataplaneMode && resembles(key, value):
-			c.add(s, check, fmt.Sprintf("has the label %s=%s, which means nothing.", key, value),
-				"Spell it "+dataplaneMode+".")
+		case key != annotation.DataplaneMode && resembles(key, value):
+			s.add(check, fmt.Sprintf("has the label %s=%s, which means nothing.", key, value),
+				"Spell it "+annotation.DataplaneMode+".")
 		case key == InjectionLabel && s.Namespace == "" && value != "enabled" && value != "disabled":
-			c.add(s, check, fmt.Sprintf("has the label %s=%q, which turns injection off.", key, value),
+			s.add(check, fmt.Sprintf("has the label %s=%q, which turns injection off.", key, value),
 				"Set it to enabled or disabled, in lower case.")
 		}
 	}
-	value, annotated := s.Annotations[dataplaneMode]
-	if annotated && s.Labels[dataplaneMode] != value {
-		c.add(s, check, "has "+dataplaneMode+" as an annotation, where it means nothing.", "Make it a label.")
+	value, annotated := s.Annotations[annotation.DataplaneMode]
+	if annotated && s.Labels[annotation.DataplaneMode] != value {
+		s.add(check, "has "+annotation.DataplaneMode+" as an annotation, where it means nothing.", "Make it a label.")
 	}
 }
 
@@ -49,11 +52,11 @@ func (c *labelChecker) selectorsUse(key, value string) bool {
 	return false
 }
 
-// resembles reports whether a label was probably meant to be dataplaneMode.
+// resembles reports whether a label was probably meant to be annotation.DataplaneMode.
 func resembles(key, value string) bool {
 	const slips = 3
 	key = strings.ToLower(key)
-	if editsAtMost(key, dataplaneMode, slips) {
+	if editsAtMost(key, annotation.DataplaneMode, slips) {
 		return true
 	}
 	// Under another prefix or none, the label may be another program's, so its value must fit too.

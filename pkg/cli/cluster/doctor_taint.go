@@ -18,16 +18,21 @@ func guards(install *Install, node *agentapi.NodeStatus) []agentapi.Guard {
 		// A sidecar pod's own validation holds it.
 		return node.Guards
 	}
-	guard := agentapi.Guard{Name: agentapi.GuardTaint, On: install.TaintsNewNodes()}
+	return append([]agentapi.Guard{taintGuard(install)}, node.Guards...)
+}
+
+func taintGuard(install *Install) agentapi.Guard {
+	guard := agentapi.Guard{Name: agentapi.GuardTaint}
 	switch {
-	case guard.On:
+	case install.TaintsNewNodes():
+		guard.On = true
 	case install.Settings.Untaint == settings.Off:
 		guard.Detail = "it is turned off by untaintNode or UNTAINT_NODE"
 	default:
 		guard.Detail = "it takes our chart, with the image that it installed, on a cluster that serves " +
 			"MutatingAdmissionPolicy (Kubernetes 1.36); the release's notes name any DaemonSet in its way"
 	}
-	return append([]agentapi.Guard{guard}, node.Guards...)
+	return guard
 }
 
 // WithTaints adds a finding for each node that keeps a start-up taint. A node that has only just joined is
@@ -42,12 +47,13 @@ func WithTaints(
 	joining := map[string]bool{}
 	for _, node := range nodes {
 		name, keys := node.Metadata.Name, startupTaints(install, node)
-		switch {
-		case len(keys) == 0:
-		case install.DaemonSet != nil && now.Sub(node.Metadata.CreationTimestamp) < joinTime:
+		if len(keys) == 0 {
+			continue
+		}
+		if install.DaemonSet != nil && now.Sub(node.Metadata.CreationTimestamp) < joinTime {
 			joining[name] = awaitsAgent[name]
-		default:
-			findings = append(findings, Finding{Finding: staysTainted(install, name, keys), Node: name})
+		} else {
+			findings = append(findings, locate(staysTainted(install, name, keys), name, "")...)
 		}
 	}
 	return slices.DeleteFunc(findings, func(f Finding) bool { return f.Check == "agent" && joining[f.Node] })
@@ -63,15 +69,13 @@ func startupTaints(install *Install, node *Node) (keys []string) {
 	return distinct(keys)
 }
 
-func staysTainted(install *Install, node string, keys []string) agentapi.Finding {
+func staysTainted(install *Install, node string, keys []string) (findings agentapi.Findings) {
 	fix := "No agent is left to remove it."
 	if install.DaemonSet != nil {
 		fix = "See that the primary CNI and kube-proxy tolerate it, and that the agent is ready there and may patch nodes."
 	}
-	return agentapi.Finding{
-		Check: "taint",
-		Problem: "The node " + node + " still has the start-up taint " + strings.Join(keys, " and ") +
-			", which keeps new pods off it.",
-		Fix: fix + " To free the node now: kubectl taint node " + node + " " + strings.Join(keys, "- ") + "-",
-	}
+	findings.Add("taint",
+		"The node "+node+" still has the start-up taint "+strings.Join(keys, " and ")+", which keeps new pods off it.",
+		fix+" To free the node now: kubectl taint node "+node+" "+strings.Join(keys, "- ")+"-")
+	return findings
 }

@@ -1,9 +1,6 @@
 package cluster
 
 import (
-	"errors"
-	"fmt"
-
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
@@ -15,12 +12,12 @@ type Explained struct {
 	Node *agentapi.NodeStatus
 }
 
-// Explain returns the agent's word on a pod. Without one it returns the plan that the API gives, with
+// Explain returns the agent's answer about a pod. Without one it returns the plan that the API gives, with
 // a state which says that nobody has seen that plan in force.
 func Explain(snapshot *Snapshot, pod *Pod, answer Answer) Explained {
-	reported, silence := answer.explanation(pod)
-	if silence == nil {
-		status := Reconcile(snapshot, pod, reported.PodStatus)
+	reported, agentErr := answer.explanation(pod)
+	if agentErr == nil {
+		status := compareWithAPI(snapshot, pod, reported.PodStatus).PodStatus
 		if status.Mode == reported.Mode {
 			explanation := *reported
 			explanation.PodStatus = status
@@ -28,32 +25,15 @@ func Explain(snapshot *Snapshot, pod *Pod, answer Answer) Explained {
 		}
 		return Explained{planned(snapshot, pod, status), answer.Reply.Node}
 	}
-	status := Unlisted(snapshot, pod, silence)
+	status := fromAPIAlone(snapshot, pod, agentErr).PodStatus
 	switch {
 	case status.Mode == mesh.None && pod.Spec.NodeName != "":
-		status.Caveats = []string{"this is by the API alone, since its node is unknown: " + silence.Error()}
+		status.Caveats = []string{"this is by the API alone, since its node is unknown: " + agentErr.Error()}
 	case status.Mode != mesh.None && pod.Spec.NodeName == "":
 		status.State, status.Problem = agentapi.Waiting, ""
 		status.Caveats = []string{"this is by the API alone, since the pod has no node yet"}
 	}
 	return Explained{Pod: planned(snapshot, pod, status)}
-}
-
-func (a Answer) explanation(pod *Pod) (*agentapi.Explanation, error) {
-	reported := a.Reply.Pod
-	switch {
-	case a.Err != nil:
-		return nil, a.Err
-	case reported == nil || reported.State == "":
-		return nil, errNoContent
-	case a.Reply.Node != nil && a.Reply.Node.Name != a.Node:
-		return nil, otherNode(a.Reply.Node.Name)
-	case reported.Namespace != pod.Namespace || reported.Name != pod.Name:
-		return nil, fmt.Errorf("its agent answers for another pod, %.100q", reported.Namespace+"/"+reported.Name)
-	case !pod.Is(reported.UID):
-		return nil, errors.New("its agent answers for another pod of the same name")
-	}
-	return reported, nil
 }
 
 func planned(snapshot *Snapshot, pod *Pod, status agentapi.PodStatus) agentapi.Explanation {

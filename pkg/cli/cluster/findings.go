@@ -9,12 +9,40 @@ import (
 	"strings"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/mesh"
 )
 
 // Finding is something wrong, and where it was found. Node and Namespace may be empty.
 type Finding struct {
 	agentapi.Finding
 	Node, Namespace string
+}
+
+// locate says on which node or in which namespace findings were made.
+func locate(findings agentapi.Findings, node, namespace string) (located []Finding) {
+	for _, finding := range findings {
+		located = append(located, Finding{Finding: finding, Node: node, Namespace: namespace})
+	}
+	return located
+}
+
+// A subject is the namespace or the pod that is being checked.
+type subject struct {
+	mesh.Meta
+	// title begins a sentence about it.
+	title string
+	// pod is NAMESPACE/NAME, or empty for a namespace.
+	pod      string
+	findings *agentapi.Findings
+}
+
+func podSubject(pod *Pod, findings *agentapi.Findings) subject {
+	return subject{Meta: pod.Meta, title: pod.Key(), pod: pod.Key(), findings: findings}
+}
+
+// add records a finding whose problem is a sentence that begins with the subject's title.
+func (s subject) add(check, predicate, fix string) {
+	s.findings.AddFor(s.pod, check, s.title+" "+predicate, fix)
 }
 
 // Folded stands for findings that differ only in the node, namespace, pod or address that they name.
@@ -63,12 +91,12 @@ func distinct(names []string) []string {
 	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
 }
 
-// word matches a name or an address, without the punctuation that ends a sentence.
-var word = regexp.MustCompile(`[\w\[](?:[\w./:\[\]-]*\w)?`)
+// nameOrAddress matches a name or an address, without the punctuation that ends a sentence.
+var nameOrAddress = regexp.MustCompile(`[\w\[](?:[\w./:\[\]-]*\w)?`)
 
 // general blanks what may differ among like findings.
 func (f Finding) general(text string) string {
-	return word.ReplaceAllStringFunc(text, func(w string) string {
+	return nameOrAddress.ReplaceAllStringFunc(text, func(w string) string {
 		if w == f.Node || w == f.Namespace || w == f.Pod || isAddress(w) {
 			return "*"
 		}

@@ -9,7 +9,7 @@ import (
 	"istio-cni/pkg/agentapi"
 )
 
-// PrecheckResult is the answer.
+// PrecheckResult says what would change if our agent replaced Istio's.
 type PrecheckResult struct {
 	// Ready says that nothing stands against switching.
 	Ready bool `json:"ready"`
@@ -28,20 +28,12 @@ type SwitchTarget struct{ Image, Chart string }
 
 type prechecker struct {
 	*Snapshot
-	blockers, differences findings
+	blockers, differences agentapi.Findings
 }
 
-type findings []Finding
+func (c *prechecker) blockersOf(pod *Pod) subject { return podSubject(pod, &c.blockers) }
 
-func (f *findings) add(check, problem, fix string) {
-	*f = append(*f, Finding{Finding: agentapi.Finding{Check: check, Problem: problem, Fix: fix}})
-}
-
-// addPod records a finding whose problem goes on from the pod's name.
-func (f *findings) addPod(pod *Pod, check, problem, fix string) {
-	finding := agentapi.Finding{Check: check, Problem: pod.Key() + " " + problem, Fix: fix, Pod: pod.Key()}
-	*f = append(*f, Finding{Finding: finding})
-}
+func (c *prechecker) differencesOf(pod *Pod) subject { return podSubject(pod, &c.differences) }
 
 // Precheck compares the two agents, on a cluster whose API server has this version.
 func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) PrecheckResult {
@@ -49,7 +41,7 @@ func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) Preche
 	var result PrecheckResult
 	c.checkKubernetes(kubernetes)
 	if daemonSet := snapshot.Install.DaemonSet; daemonSet == nil {
-		c.blockers.add("install",
+		c.blockers.Add("install",
 			fmt.Sprintf("The namespace %s has no DaemonSet %s, so there is nothing to switch from.",
 				snapshot.Install.Namespace, agentapi.DaemonSetName),
 			"Give --istio-namespace, or install afresh as docs/install.md says.")
@@ -58,10 +50,10 @@ func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) Preche
 		result.MeshPods = c.checkPods()
 		result.Image = daemonSet.Container().Image
 		c.checkRepository(result.Image, target.Image)
-		result.Command = command(daemonSet, snapshot.Pods, target)
+		result.Command = switchCommand(daemonSet, snapshot.Pods, target)
 	}
-	result.Blockers = Fold(c.blockers)
-	result.Differences = Fold(c.differences)
+	result.Blockers = Fold(locate(c.blockers, "", ""))
+	result.Differences = Fold(locate(c.differences, "", ""))
 	result.Ready = len(result.Blockers) == 0
 	return result
 }
@@ -69,14 +61,14 @@ func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) Preche
 // checkRepository warns that an agent knows a rollback only by a change of the image's repository.
 func (c *prechecker) checkRepository(current, next string) {
 	if agentapi.ImageRepository(current) == agentapi.ImageRepository(next) {
-		c.differences.add("rollback", "Both images are in the repository "+agentapi.ImageRepository(next)+
+		c.differences.Add("rollback", "Both images are in the repository "+agentapi.ImageRepository(next)+
 			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
 			"Push the image to a repository that holds no image of Istio's.")
 	}
 }
 
-// command uses the tool that made the DaemonSet, since any other's change would be undone.
-func command(daemonSet *DaemonSet, pods []*Pod, target SwitchTarget) string {
+// switchCommand uses the tool that made the DaemonSet, since any other's change would be undone.
+func switchCommand(daemonSet *DaemonSet, pods []*Pod, target SwitchTarget) string {
 	// The line is for a shell, and anyone who can edit the DaemonSet can write this annotation.
 	release := daemonSet.Annotations["meta.helm.sh/release-name"]
 	releaseNamespace := daemonSet.Annotations["meta.helm.sh/release-namespace"]

@@ -24,12 +24,12 @@ func (c *prechecker) checkPods() (meshPods int) {
 		}
 		meshPods++
 		if err != nil {
-			c.blockers.addPod(pod, "annotation", "would not be captured, and would not start again: "+err.Error(),
+			c.blockersOf(pod).add("annotation", "would not be captured, and would not start again: "+err.Error(),
 				"Correct the value, or shorten the list.")
 			continue
 		}
 		for _, warning := range plan.Warnings {
-			c.differences.addPod(pod, "annotation", "would get a Warning event: "+warning, "Correct or remove the value.")
+			c.differencesOf(pod).add("annotation", "would get a Warning event: "+warning, "Correct or remove the value.")
 		}
 		c.checkSandbox(pod)
 		c.checkInterfaces(pod)
@@ -46,18 +46,18 @@ func (c *prechecker) checkMembership(pod *Pod, plan mesh.Plan) {
 	mode := strings.TrimSpace(pod.Annotations[annotation.InterceptionMode])
 	switch {
 	case plan.Mode != mesh.Ambient && mark == "enabled":
-		c.blockers.addPod(pod, "membership", "is in the ambient mesh now, and would leave it: "+plan.Reason+".",
-			"Label the pod or its namespace istio.io/dataplane-mode=ambient, or correct the agent's settings.")
+		c.blockersOf(pod).add("membership", "is in the ambient mesh now, and would leave it: "+plan.Reason+".",
+			"Label the pod or its namespace "+ambientLabel+", or correct the agent's settings.")
 	case plan.Mode == mesh.Ambient && mark != "" && mark != "enabled" && mark != "pending":
-		c.blockers.addPod(pod, "membership",
+		c.blockersOf(pod).add("membership",
 			fmt.Sprintf("has %s=%.60q, and would be captured all the same.", annotation.Redirection, mark),
-			"To keep it out, label it istio.io/dataplane-mode=none.")
+			"To keep it out, label it "+optOutLabel+".")
 	case plan.Mode == mesh.Ambient && mark != "enabled" && pod.Running():
-		c.differences.addPod(pod, "membership", "is selected for the ambient mesh, but Istio has not enrolled it. "+
+		c.differencesOf(pod).add("membership", "is selected for the ambient mesh, but Istio has not enrolled it. "+
 			"It would be captured at once, which may reset its open connections.",
-			"To keep it out, label it istio.io/dataplane-mode=none.")
+			"To keep it out, label it "+optOutLabel+".")
 	case plan.Mode == mesh.None && IsInjected(&pod.Pod) && mode == "NONE":
-		c.differences.addPod(pod, "interception-mode",
+		c.differencesOf(pod).add("interception-mode",
 			"has the interception mode NONE, which Istio's plugin refuses. It would start with no rules.", nothingToDo)
 	}
 }
@@ -75,7 +75,7 @@ func (c *prechecker) checkNodeUsers(pod *Pod) {
 		users = append(users, "its image's user")
 	}
 	if set.Mesh.Ambient && len(users) > 0 && !pod.Finished() {
-		c.differences.addPod(pod, "host-network", "runs on the host's network as "+strings.Join(users, " and ")+
+		c.differencesOf(pod).add("host-network", "runs on the host's network as "+strings.Join(users, " and ")+
 			". Its connections to ambient pods on its own node would go through ztunnel, where policy applies.",
 			"If it calls such pods, allow that in their policies, or add its uid to HOST_PROBE_UIDS.")
 	}
@@ -83,12 +83,12 @@ func (c *prechecker) checkNodeUsers(pod *Pod) {
 
 func (c *prechecker) checkSandbox(pod *Pod) {
 	if mesh.IsSandboxedRuntime(pod.Spec.RuntimeClassName) {
-		c.differences.addPod(pod, "sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
+		c.differencesOf(pod).add("sandboxed-runtime", "has the runtime class "+pod.Spec.RuntimeClassName+
 			", whose own network stack neither agent's rules reach. Ours would report it as not captured.",
 			"Use another runtime class, or take the pod out of the mesh.")
 	}
 	if pod.NetAdmin {
-		c.differences.addPod(pod, "own-rules", "may write NAT rules of its own. Any that stand ahead of Istio's now "+
+		c.differencesOf(pod).add("own-rules", "may write NAT rules of its own. Any that stand ahead of Istio's now "+
 			"keep their place, on iptables. In a new sandbox on nftables ours come first, and its RETURN exempts nothing.",
 			"If it exempts traffic that way, use the exclusion annotations instead, or set global.nativeNftables=false.")
 	}
@@ -98,7 +98,7 @@ func (c *prechecker) checkInterfaces(pod *Pod) {
 	keys := []string{annotation.ExcludeInterfaces, annotation.VirtualInterfaces, annotation.KubevirtInterfaces}
 	for _, key := range keys {
 		if strings.ContainsAny(pod.Annotations[key], "+*") {
-			c.differences.addPod(pod, "interface-wildcard", "has a wildcard in "+key+". It would match each interface "+
+			c.differencesOf(pod).add("interface-wildcard", "has a wildcard in "+key+". It would match each interface "+
 				"with that prefix, on every back end.", "Check that it matches no more than you mean.")
 		}
 	}
@@ -117,30 +117,30 @@ func (c *prechecker) checkSidecar(pod *Pod, plan mesh.Plan) {
 	if dualStack && !plan.Capture.Sidecar.DualStack {
 		const problem = "is dual-stack, and its proxy lacks " + annotation.ProxyDualStack + ". "
 		fix := "Turn dual-stack on in Istio's mesh config, and restart the pod."
-		outcome := "Its IPv6 stays uncaptured, now with a Warning event."
+		effect := "Its IPv6 stays uncaptured, now with a Warning event."
 		if plan.Capture.ForSandbox(pod.IPs, nil).ResetsIPv6() {
-			outcome += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
+			effect += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
 			fix += " Or exclude those peers' ports or ranges."
 		}
 		if native != nil && *native {
-			c.blockers.addPod(pod, "dual-stack",
-				problem+"Istio captures its IPv6 on nftables, and we would not. "+outcome, fix)
+			c.blockersOf(pod).add("dual-stack",
+				problem+"Istio captures its IPv6 on nftables, and we would not. "+effect, fix)
 		} else {
-			c.differences.addPod(pod, "dual-stack", problem+outcome, fix)
+			c.differencesOf(pod).add("dual-stack", problem+effect, fix)
 		}
 	}
 	if pod.UserNamespace {
 		const problem = "is a sidecar pod with hostUsers: false, which we can capture only on nftables."
 		if native != nil && !*native {
-			c.blockers.addPod(pod, "host-users", problem+" NATIVE_NFTABLES is false.",
+			c.blockersOf(pod).add("host-users", problem+" NATIVE_NFTABLES is false.",
 				"Set global.nativeNftables=true as you switch.")
 		} else {
-			c.differences.addPod(pod, "host-users", problem, "See that the kernels of its nodes have nftables.")
+			c.differencesOf(pod).add("host-users", problem, "See that the kernels of its nodes have nftables.")
 		}
 	}
 	for _, key := range slices.Concat(portLists, rangeLists) {
 		if istioRefuses(key, pod.Annotations[key]) {
-			c.differences.addPod(pod, "list-syntax", "has a space, an empty item, a port range or a bare address in "+key+
+			c.differencesOf(pod).add("list-syntax", "has a space, an empty item, a port range or a bare address in "+key+
 				". Istio's plugin refuses that, and we would apply it.", "Check that it says what you mean.")
 		}
 	}

@@ -14,7 +14,7 @@ const nothingToDo = "Nothing."
 func (c *prechecker) checkKubernetes(text string) {
 	have, err := version.ParseGeneric(text)
 	if err == nil && have.LessThan(version.MajorMinor(1, 30)) {
-		c.blockers.add("kubernetes", "The cluster runs Kubernetes "+text+", and the chart needs 1.30.",
+		c.blockers.Add("kubernetes", "The cluster runs Kubernetes "+text+", and the chart needs 1.30.",
 			"Upgrade the cluster first.")
 	}
 }
@@ -36,22 +36,22 @@ var notSettings = []string{
 func (c *prechecker) checkSettings() {
 	install := &c.Install
 	for _, source := range install.Unread {
-		c.blockers.add("settings", "The DaemonSet takes variables from "+source+", which could not be read.",
+		c.blockers.Add("settings", "The DaemonSet takes variables from "+source+", which could not be read.",
 			"Compare them with docs/reference.md yourself; what follows takes them to be unset.")
 	}
 	for _, reason := range install.Refused {
-		c.blockers.add("settings", "The agent would not start: "+reason, "Correct the value; docs/reference.md lists them.")
+		c.blockers.Add("settings", "The agent would not start: "+reason, "Correct the value; docs/reference.md lists them.")
 	}
 	for _, name := range install.Unused {
 		if why, known := pointless[name]; known {
-			c.differences.add("ignored-setting", name+" would have no effect: "+why+".", nothingToDo)
+			c.differences.Add("ignored-setting", name+" would have no effect: "+why+".", nothingToDo)
 		} else if !slices.Contains(notSettings, name) {
-			c.differences.add("ignored-setting", name+" is not a setting of this agent, and would be ignored.",
+			c.differences.Add("ignored-setting", name+" is not a setting of this agent, and would be ignored.",
 				"If you rely on it, look for its like in docs/reference.md.")
 		}
 	}
 	if strings.Contains(install.Variables["LOG_OUTPUT_LEVEL"], ",") {
-		c.differences.add("log-level", "LOG_OUTPUT_LEVEL names several scopes. There would be one level, the most "+
+		c.differences.Add("log-level", "LOG_OUTPUT_LEVEL names several scopes. There would be one level, the most "+
 			"verbose of them.", "Set logging.level to the one that you want.")
 	}
 	c.checkBackend()
@@ -61,27 +61,27 @@ func (c *prechecker) checkSettings() {
 func (c *prechecker) checkBackend() {
 	switch native := c.Install.Settings.Backend.Native; {
 	case native == nil:
-		c.differences.add("back-end", "NATIVE_NFTABLES is unset. Pods would move from iptables to nftables where the "+
+		c.differences.Add("back-end", "NATIVE_NFTABLES is unset. Pods would move from iptables to nftables where the "+
 			"kernel has it, with no restart.", "To stay on iptables, set global.nativeNftables=false.")
 	case !*native:
-		c.differences.add("back-end", "NATIVE_NFTABLES is false. With Istio's chart, or if your own values say so, pods "+
+		c.differences.Add("back-end", "NATIVE_NFTABLES is false. With Istio's chart, or if your own values say so, pods "+
 			"would stay on the slower iptables. Otherwise they would move to nftables.",
 			"To be sure, set global.nativeNftables to true or false.")
 	default:
-		c.differences.add("back-end", "The nftables tables istio-proxy-* and istio-ambient-* would give way to "+
+		c.differences.Add("back-end", "The nftables tables istio-proxy-* and istio-ambient-* would give way to "+
 			"istio-cni and istio-cni-host.", "Update whatever reads those names.")
 	}
 }
 
 func (c *prechecker) checkBehaviour(s *settings.Settings) {
-	c.differences.add("healing", "Rules that are flushed or edited in a pod would be restored, with a Warning event.",
+	c.differences.Add("healing", "Rules that are flushed or edited in a pod would be restored, with a Warning event.",
 		"To change what is captured, change the pod's annotations.")
 	if s.Repair.Mode() == settings.RepairInPlace {
-		c.differences.add("repair", "A sidecar pod that starts without rules would be repaired at once, not after its "+
+		c.differences.Add("repair", "A sidecar pod that starts without rules would be repaired at once, not after its "+
 			"validation fails.", nothingToDo)
 	}
 	if s.Mesh.Ambient && !s.Install.Chained && s.NRI != settings.Off {
-		c.differences.add("multus", "Under Multus, an ambient pod can miss the plugin. The agent turns the NRI gate on "+
+		c.differences.Add("multus", "Under Multus, an ambient pod can miss the plugin. The agent turns the NRI gate on "+
 			"where the runtime has NRI, so that no such pod starts uncaptured.",
 			"Turn NRI on in the runtime.")
 	}

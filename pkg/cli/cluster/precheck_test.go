@@ -117,7 +117,7 @@ func TestTheCommandUsesTheToolThatInstalled(t *testing.T) {
 		"labels: {helm.toolkit.fluxcd.io/name: x}":                     "# In Git",
 	} {
 		daemonSet := decode[DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}")
-		got := command(daemonSet, pods, target)
+		got := switchCommand(daemonSet, pods, target)
 		if !strings.HasPrefix(got, want) || !strings.HasSuffix(got, "=new:2") {
 			t.Errorf("%s gives %s", metadata, got)
 		}

@@ -11,22 +11,22 @@ import (
 
 // Report is the evidence for an audit.
 type Report struct {
-	// Clean says that each node vouches for the whole period, and that no pod has a gap in it or is unhealthy.
+	// Clean says that each node's history covers the whole period, and that no pod has a gap in it or is unhealthy.
 	Clean bool `json:"clean"`
 	// From and Until bound the period. With no From, it is as long as each agent remembers.
 	From  time.Time   `json:"from,omitzero"`
 	Until time.Time   `json:"until"`
-	Nodes []Witness   `json:"nodes"`
+	Nodes []Coverage  `json:"nodes"`
 	Pods  []PodRecord `json:"pods"`
 }
 
-// Witness says for which time a node's agent can vouch.
-type Witness struct {
+// Coverage says which time a node's history covers.
+type Coverage struct {
 	Name string `json:"name"`
 	// Since is zero if the node is unknown.
 	Since    time.Time          `json:"since,omitzero"`
 	Absences []agentapi.Absence `json:"absences,omitempty"`
-	// Problem says why the node does not vouch for the whole period.
+	// Problem says why the history does not cover the whole period.
 	Problem string `json:"problem,omitempty"`
 	// Caveats are those of the node's status.
 	Caveats []string `json:"caveats,omitempty"`
@@ -38,6 +38,8 @@ type PodRecord struct {
 	agentapi.PodHistory
 	// Gaps are those of the history that reach into the period.
 	Gaps []Gap `json:"gaps,omitempty"`
+	// Mismatch is as in PodSummary.
+	Mismatch bool `json:"-"`
 }
 
 // Gap is a gap with the bounds of its length. One that still lasts is measured to the period's end.
@@ -48,22 +50,9 @@ type Gap struct {
 	AtMostSeconds *float64 `json:"atMostSeconds,omitempty"`
 }
 
-// Flawed reports whether the pod has had a gap, or is unhealthy now.
-func (p PodRecord) Flawed() bool {
+// HasFault reports whether the pod has had a gap, or is unhealthy now.
+func (p PodRecord) HasFault() bool {
 	return len(p.Gaps) > 0 || p.EarlierGaps > 0 || p.Left.IsZero() && !p.State.Healthy()
-}
-
-// History returns the node's history, if the answer is one and is about this node.
-func (a Answer) History() (*agentapi.History, error) {
-	switch {
-	case a.Err != nil:
-		return nil, a.Err
-	case a.Reply.History == nil || a.Reply.History.Since.IsZero():
-		return nil, errNoContent
-	case a.Reply.History.Node != a.Node:
-		return nil, otherNode(a.Reply.History.Node)
-	}
-	return a.Reply.History, nil
 }
 
 // Period is the time that a report covers. From may be zero.
@@ -82,52 +71,55 @@ func (p Period) hasEnd(end time.Time) bool { return end.IsZero() || !end.Before(
 
 // NewReport joins the agents' histories, and adds the mesh pods that they leave out.
 func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period) Report {
-	report := Report{From: period.From, Until: period.Until, Nodes: []Witness{}, Pods: []PodRecord{}}
+	report := Report{From: period.From, Until: period.Until, Nodes: []Coverage{}, Pods: []PodRecord{}}
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
-		history, err := answer.History()
+		history, err := answer.history()
 		if err != nil {
 			history = &agentapi.History{}
 		}
-		report.Nodes = append(report.Nodes, witness(answer, history, err, period))
+		report.Nodes = append(report.Nodes, coverage(answer, history, err, period))
 		present, byUID := map[string]bool{}, map[string]*Pod{}
 		for _, pod := range expected[answer.Node] {
 			byUID[pod.UID] = pod
 		}
 		for _, pod := range history.Pods {
+			summary := PodSummary{PodStatus: pod.PodStatus}
 			if running := byUID[pod.UID]; running != nil && pod.State == agentapi.Waiting {
-				pod.PodStatus = Reconcile(snapshot, running, pod.PodStatus)
+				summary = compareWithAPI(snapshot, running, pod.PodStatus)
+				pod.PodStatus = summary.PodStatus
 			}
 			present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
 			if scope.Has(pod.Namespace) && period.hasEnd(pod.Left) {
-				report.Pods = append(report.Pods, record(answer.Node, pod, period))
+				report.Pods = append(report.Pods, record(answer.Node, pod, summary.Mismatch, period))
 			}
 		}
 		for _, pod := range expected[answer.Node] {
 			if !present[pod.UID] && !present[pod.RuntimeUID()] && snapshot.Mode(pod) != mesh.None {
-				missing := agentapi.PodHistory{PodStatus: Unlisted(snapshot, pod, err)}
-				report.Pods = append(report.Pods, PodRecord{Node: answer.Node, PodHistory: missing})
+				summary := fromAPIAlone(snapshot, pod, err)
+				missing := agentapi.PodHistory{PodStatus: summary.PodStatus}
+				report.Pods = append(report.Pods, record(answer.Node, missing, summary.Mismatch, period))
 			}
 		}
 	}
-	slices.SortFunc(report.Nodes, func(a, b Witness) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(report.Nodes, func(a, b Coverage) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortStableFunc(report.Pods, func(a, b PodRecord) int { return byName(&a.PodStatus, &b.PodStatus) })
-	allVouch := !slices.ContainsFunc(report.Nodes, func(w Witness) bool { return w.Problem != "" })
-	report.Clean = allVouch && !slices.ContainsFunc(report.Pods, PodRecord.Flawed)
+	allCovered := !slices.ContainsFunc(report.Nodes, func(w Coverage) bool { return w.Problem != "" })
+	report.Clean = allCovered && !slices.ContainsFunc(report.Pods, PodRecord.HasFault)
 	return report
 }
 
-// longestRestart allows for an upgrade that pulls an image. A node cannot vouch for a longer absence.
+// longestRestart allows for an upgrade that pulls an image. A longer absence is a hole in the history.
 const longestRestart = 5 * time.Minute
 
-func witness(answer Answer, history *agentapi.History, silence error, period Period) Witness {
-	w := Witness{Name: answer.Node, Since: history.Since}
-	if node, err := answer.Status(); err == nil {
+func coverage(answer Answer, history *agentapi.History, agentErr error, period Period) Coverage {
+	w := Coverage{Name: answer.Node, Since: history.Since}
+	if node, err := answer.status(); err == nil {
 		w.Caveats = node.Caveats
 	}
 	switch {
-	case silence != nil:
-		w.Problem = "unknown: " + silence.Error()
+	case agentErr != nil:
+		w.Problem = "unknown: " + agentErr.Error()
 	case !period.From.IsZero() && history.Since.After(period.From):
 		w.Problem = "its history begins after the period does"
 	}
@@ -143,8 +135,8 @@ func witness(answer Answer, history *agentapi.History, silence error, period Per
 	return w
 }
 
-func record(node string, pod agentapi.PodHistory, period Period) PodRecord {
-	r := PodRecord{Node: node, PodHistory: pod}
+func record(node string, pod agentapi.PodHistory, mismatch bool, period Period) PodRecord {
+	r := PodRecord{Node: node, PodHistory: pod, Mismatch: mismatch}
 	for _, gap := range pod.Gaps {
 		if period.hasEnd(gap.Ended) {
 			r.Gaps = append(r.Gaps, measure(gap, cmp.Or(pod.Left, period.Until)))

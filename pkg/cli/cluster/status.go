@@ -2,48 +2,12 @@ package cluster
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
-
-// Answer is what one node's agent said, or why it said nothing.
-type Answer struct {
-	Node  string
-	Reply agentapi.Reply
-	Err   error
-}
-
-var errNoContent = errors.New("its agent gave an empty answer")
-
-// Status returns the node's status, if the answer is one and is about this node.
-func (a Answer) Status() (*agentapi.NodeStatus, error) {
-	switch {
-	case a.Err != nil:
-		return nil, a.Err
-	case a.Reply.Node == nil:
-		return nil, errNoContent
-	case a.Reply.Node.Name != a.Node:
-		return nil, otherNode(a.Reply.Node.Name)
-	}
-	return a.Reply.Node, nil
-}
-
-// Files returns the node's files for a bundle, if the answer has any.
-func (a Answer) Files() (map[string]string, error) {
-	if a.Err == nil && len(a.Reply.Files) == 0 {
-		return nil, errNoContent
-	}
-	return a.Reply.Files, a.Err
-}
-
-func otherNode(name string) error {
-	return fmt.Errorf("its agent answers for another node, %.100q", name)
-}
 
 // Health sums up a node.
 type Health string
@@ -78,10 +42,13 @@ type NodeSummary struct {
 type PodSummary struct {
 	Node string `json:"node"`
 	agentapi.PodStatus
+	// Mismatch says that the pod is unknown only because the API and its agent disagree. It may have come, gone or
+	// changed between their answers.
+	Mismatch bool `json:"-"`
 }
 
 // NeedsAttention reports whether the pod is unhealthy, or something weakens its state.
-func (p PodSummary) NeedsAttention() bool {
+func (p *PodSummary) NeedsAttention() bool {
 	return !p.State.Healthy() || len(p.Caveats) > 0 || len(p.Warnings) > 0
 }
 
@@ -100,7 +67,7 @@ func NodeProblem(node *agentapi.NodeStatus) string {
 	return node.Problem
 }
 
-// A Scope limits a survey to the pods of one namespace. The empty one has all pods.
+// A Scope limits a command to the pods of one namespace. The empty one has all pods.
 type Scope string
 
 // Has reports whether a namespace is in the scope.
@@ -139,7 +106,7 @@ func podsByNode(snapshot *Snapshot, scope Scope) map[string][]*Pod {
 func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scope) (NodeSummary, []PodSummary) {
 	node := NodeSummary{Name: answer.Node, Health: Unknown}
 	var listed []agentapi.PodStatus
-	reported, err := answer.Status()
+	reported, err := answer.status()
 	if err != nil {
 		node.Problem = err.Error()
 	} else {
@@ -157,7 +124,8 @@ func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scop
 		if !scope.Has(pod.Namespace) {
 			continue
 		}
-		pods = append(pods, PodSummary{answer.Node, pod})
+		pod.Node = answer.Node
+		pods = append(pods, pod)
 		if pod.Mode != mesh.None {
 			node.MeshPods++
 		}
@@ -177,75 +145,63 @@ func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scop
 	return node, pods
 }
 
-// crossCheck returns the pods that an agent lists, and those that the API has on its node. silence
+// crossCheck returns the pods that an agent lists, and those that the API has on its node. agentErr
 // is why the agent lists none, if it did not answer.
-func crossCheck(
-	snapshot *Snapshot, listed []agentapi.PodStatus, expected []*Pod, silence error,
-) []agentapi.PodStatus {
-	pods := slices.Clone(listed)
+func crossCheck(snapshot *Snapshot, listed []agentapi.PodStatus, expected []*Pod, agentErr error) (pods []PodSummary) {
 	index := map[string]int{}
 	for i, pod := range listed {
 		index[pod.Namespace+"/"+pod.Name] = i
+		pods = append(pods, PodSummary{PodStatus: pod})
 	}
 	for _, pod := range expected {
 		if at, found := index[pod.Key()]; found {
-			pods[at] = Reconcile(snapshot, pod, pods[at])
+			pods[at] = compareWithAPI(snapshot, pod, listed[at])
 		} else {
-			pods = append(pods, Unlisted(snapshot, pod, silence))
+			pods = append(pods, fromAPIAlone(snapshot, pod, agentErr))
 		}
 	}
 	return pods
 }
 
-// Reconcile returns an agent's word on a pod, unless the API contradicts it. One of the two is then
+// compareWithAPI returns the status that an agent reports, unless the API contradicts it. One of the two is then
 // out of date, and we cannot tell which.
-func Reconcile(snapshot *Snapshot, pod *Pod, reported agentapi.PodStatus) agentapi.PodStatus {
+func compareWithAPI(snapshot *Snapshot, pod *Pod, reported agentapi.PodStatus) PodSummary {
 	if !pod.Is(reported.UID) {
-		return Unlisted(snapshot, pod, nil)
+		return fromAPIAlone(snapshot, pod, nil)
 	}
+	summary := PodSummary{PodStatus: reported}
 	if reported.State == agentapi.Waiting && pod.Running() && len(pod.IPs) > 0 {
-		reported.State, reported.Problem = agentapi.Unknown, noSandbox
+		summary.markMismatch("by the API it is running, but its agent knows of no sandbox")
 	}
 	if reported.Mode != mesh.None || !snapshot.Install.Known() {
-		return reported
+		return summary
 	}
-	plan, _ := snapshot.Plan(pod)
-	if plan.Mode == mesh.None {
-		return reported
+	if plan, _ := snapshot.Plan(pod); plan.Mode != mesh.None {
+		summary.markMismatch("by the API it is in the mesh, but its agent leaves it out: " + reported.Reason)
+		summary.Mode, summary.Reason = plan.Mode, plan.Reason
 	}
-	reported.Problem = leftOut + reported.Reason
-	reported.Mode, reported.State, reported.Reason = plan.Mode, agentapi.Unknown, plan.Reason
-	return reported
+	return summary
 }
 
-// The problems of a mesh pod about which the API and the agent disagree.
-const (
-	notListed = "the API has it on this node, but the agent does not list it"
-	leftOut   = "by the API it is in the mesh, but its agent leaves it out: "
-	noSandbox = "by the API it is running, but its agent knows of no sandbox"
-)
-
-// Unlisted returns what the API alone says of a pod. silence is nil if its agent did answer.
-func Unlisted(snapshot *Snapshot, pod *Pod, silence error) agentapi.PodStatus {
+// fromAPIAlone describes a pod that its agent does not list. agentErr is nil if the agent did answer.
+func fromAPIAlone(snapshot *Snapshot, pod *Pod, agentErr error) PodSummary {
 	plan, _ := snapshot.Plan(pod)
-	status := agentapi.PodStatus{
+	summary := PodSummary{PodStatus: agentapi.PodStatus{
 		Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Mode: snapshot.Mode(pod), Reason: plan.Reason,
-	}
+	}}
 	switch {
-	case status.Mode == mesh.None:
-		status.State = agentapi.Outside
-	case silence != nil:
-		status.State, status.Problem = agentapi.Unknown, "its node is unknown: "+silence.Error()
+	case summary.Mode == mesh.None:
+		summary.State = agentapi.Outside
+	case agentErr != nil:
+		summary.State, summary.Problem = agentapi.Unknown, "its node is unknown: "+agentErr.Error()
 	default:
-		status.State, status.Problem = agentapi.Unknown, notListed
+		summary.markMismatch("the API has it on this node, but the agent does not list it")
 	}
-	return status
+	return summary
 }
 
-// InDispute reports whether a pod is unknown only because the API and its agent disagree. It may have
-// come, gone or changed between their answers.
-func InDispute(pod agentapi.PodStatus) bool {
-	return pod.Problem == notListed || pod.Problem == noSandbox || strings.HasPrefix(pod.Problem, leftOut)
+func (p *PodSummary) markMismatch(problem string) {
+	p.State, p.Problem, p.Mismatch = agentapi.Unknown, problem, true
 }
 
 // Count spells a number with its noun.

@@ -32,7 +32,7 @@ func answerOf(node string, pod agentapi.PodStatus) Answer {
 	}}
 }
 
-func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
+func TestOnlyAnAgentsAnswerMakesAPodCaptured(t *testing.T) {
 	captured := cart(mesh.Ambient, agentapi.Captured)
 	stranger := captured
 	stranger.Name, stranger.UID = "other", "u2"
@@ -74,7 +74,7 @@ func TestOnlyAnAgentsWordMakesAPodCaptured(t *testing.T) {
 	}
 }
 
-func TestAnEarlierPodOfTheSameNameVouchesForNothing(t *testing.T) {
+func TestAnEarlierPodOfTheSameNameProvesNothing(t *testing.T) {
 	answer := answerOf("a", cart(mesh.Ambient, agentapi.Captured))
 	answer.Reply.History.Pods[0].UID = "u0"
 	if report := NewReport(inMesh.Snapshot(t), []Answer{answer}, "", Period{}); report.Clean || len(report.Pods) != 2 {
@@ -82,7 +82,7 @@ func TestAnEarlierPodOfTheSameNameVouchesForNothing(t *testing.T) {
 	}
 }
 
-func TestANodeCannotVouchForALongAbsence(t *testing.T) {
+func TestALongAbsenceIsNotClean(t *testing.T) {
 	for length, clean := range map[time.Duration]bool{time.Minute: true, time.Hour: false} {
 		answer := answerOf("a", cart(mesh.Ambient, agentapi.Captured))
 		answer.Reply.History.Absences = []agentapi.Absence{{From: noon, Until: noon.Add(length)}}

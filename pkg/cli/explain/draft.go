@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
@@ -42,7 +43,7 @@ func (d Draft) Explain(conn *rules.Connection) End {
 		pod.State = agentapi.Uncaptured
 		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
 	}
-	end := NewEnd(pod, conn)
+	end := NewEnd(cluster.Explained{Pod: pod}, conn)
 	end.Template = d.Template
 	if injectedFor != "" {
 		if plan.Mode == mesh.Sidecar {
@@ -78,12 +79,12 @@ func (d Draft) plan(namespaceLabels map[string]string) (plan mesh.Plan, injected
 // dependsOnNamespace reports whether some labels on the namespace would give the pod another mode.
 func (d Draft) dependsOnNamespace(mode mesh.Mode) bool {
 	candidates := []map[string]string{
-		{"istio.io/dataplane-mode": "ambient"},
+		{annotation.DataplaneMode: "ambient"},
 		{cluster.InjectionLabel: "enabled"},
 		{cluster.InjectionLabel: "disabled"},
 	}
 	for _, selector := range d.Settings.Selectors {
-		candidates = append(candidates, labelsThatSway(selector.Namespace)...)
+		candidates = append(candidates, labelsThatAffect(selector.Namespace)...)
 	}
 	return slices.ContainsFunc(candidates, func(labels map[string]string) bool {
 		// A plan that fails still has its mode.
@@ -92,8 +93,8 @@ func (d Draft) dependsOnNamespace(mode mesh.Mode) bool {
 	})
 }
 
-// labelsThatSway returns labels that satisfy a selector, and for each of its exclusions, labels that it excludes.
-func labelsThatSway(selector mesh.LabelSelector) []map[string]string {
+// labelsThatAffect returns labels that satisfy a selector, and for each of its exclusions, labels that it excludes.
+func labelsThatAffect(selector mesh.LabelSelector) []map[string]string {
 	matching := map[string]string{}
 	maps.Copy(matching, selector.MatchLabels)
 	sets := []map[string]string{matching}

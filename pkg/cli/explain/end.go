@@ -9,6 +9,7 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
 )
@@ -40,19 +41,15 @@ var (
 )
 
 // NewEnd returns a pod as an End, and traces the connection unless that is nil.
-func NewEnd(pod agentapi.Explanation, conn *rules.Connection) End {
-	if conn == nil {
-		return describe(pod)
+func NewEnd(known cluster.Explained, conn *rules.Connection) End {
+	end := describe(known.Pod)
+	if conn != nil {
+		end = trace(known.Pod, *conn)
 	}
-	return trace(pod, *conn)
-}
-
-// On returns the End with what its node's status adds. The status may be nil.
-func (e End) On(node *agentapi.NodeStatus) End {
-	if node != nil {
-		e.Protection, e.NodeCaveats = node.Protection, node.Caveats
+	if known.Node != nil {
+		end.Protection, end.NodeCaveats = known.Node.Protection, known.Node.Caveats
 	}
-	return e
+	return end
 }
 
 func describe(pod agentapi.Explanation) End {

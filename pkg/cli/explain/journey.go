@@ -8,6 +8,7 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
+	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
 )
@@ -47,21 +48,19 @@ type Server struct {
 // Reached is a backend, and what is known of its pod.
 type Reached struct {
 	Backend
-	Pod agentapi.Explanation
-	// Node may be nil.
-	Node *agentapi.NodeStatus
+	cluster.Explained
 	// FromItsNode says that the client is on the network of this pod's node.
 	FromItsNode bool
 }
 
 // Follow traces a connection out of the client, and into each backend of its route.
-func Follow(client agentapi.Explanation, conn rules.Connection, route Route, backends []Reached) Journey {
+func Follow(client cluster.Explained, conn rules.Connection, route Route, backends []Reached) Journey {
 	conn.To = route.To
-	j := Journey{To: route.To, Client: trace(client, conn), Servers: []Server{}, Notes: route.Notes}
+	j := Journey{To: route.To, Client: NewEnd(client, &conn), Servers: []Server{}, Notes: route.Notes}
 	j.Healthy = j.Client.Healthy()
 	if route.Service != nil {
 		j.Service = route.Service.Name + "." + route.Service.Namespace
-		j.Healthy = j.Healthy && !slices.Contains(route.Notes, noEndpoint)
+		j.Healthy = j.Healthy && !route.NoEndpoint
 	}
 	viaProxy := j.Client.Connection != nil && j.Client.Connection.Port == OutboundPort
 	if j.Client.Connection != nil && j.Client.Connection.Port == DNSPort {
@@ -71,7 +70,7 @@ func Follow(client agentapi.Explanation, conn rules.Connection, route Route, bac
 	if j.Client.Connection != nil && j.Client.Connection.Port == rules.ResetPort {
 		j.Notes, backends = append(j.Notes, "the connection never leaves the client"), nil
 	}
-	if !viaProxy && len(backends) > 0 && slices.Contains(client.Addresses, route.To.Addr()) {
+	if !viaProxy && len(backends) > 0 && slices.Contains(client.Pod.Addresses, route.To.Addr()) {
 		// It never arrives from outside, so no inbound rule sees it.
 		j.Notes, backends = append(j.Notes, "the connection stays within the client"), nil
 	}
@@ -86,7 +85,7 @@ func Follow(client agentapi.Explanation, conn rules.Connection, route Route, bac
 	}
 	kinds := map[string]int{}
 	for _, backend := range slices.SortedFunc(slices.Values(backends), byName) {
-		server := Server{End: trace(backend.Pod, backend.arrival(conn)).On(backend.Node), Port: backend.To.Port()}
+		server := Server{End: NewEnd(backend.Explained, new(backend.arrival(conn))), Port: backend.To.Port()}
 		// istiod has peers tunnel to a pod once its agent has marked it as served.
 		failing := server.State == agentapi.Uncaptured || server.State == agentapi.Unserved
 		marked := !failing || backend.Pod.Annotations[annotation.Redirection] == "enabled"

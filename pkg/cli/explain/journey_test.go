@@ -89,7 +89,7 @@ func decode[T any](t *testing.T, text string) *T {
 // podYAML holds the insides of a pod's YAML mappings.
 type podYAML struct{ Labels, Annotations string }
 
-func explained(t *testing.T, pod podYAML, state agentapi.State) agentapi.Explanation {
+func explained(t *testing.T, pod podYAML, state agentapi.State) cluster.Explained {
 	p := decode[cluster.Pod](t, `{metadata: {labels: {`+pod.Labels+`}, annotations: {`+pod.Annotations+`}},
 		spec: {containers: [{name: app}, {name: istio-proxy}]}, status: {podIPs: [{ip: 10.0.0.1}]}}`)
 	plan, err := mesh.Settings{Ambient: true, OwnNamespace: "mesh", Probe: rules.DefaultProbeSource()}.Decide(&p.Pod, nil)
@@ -97,7 +97,9 @@ func explained(t *testing.T, pod podYAML, state agentapi.State) agentapi.Explana
 		t.Fatal(err)
 	}
 	status := agentapi.PodStatus{Mode: plan.Mode, State: state}
-	return agentapi.Explanation{PodStatus: status, Capture: plan.Capture, Addresses: p.IPs, Annotations: p.Annotations}
+	return cluster.Explained{Pod: agentapi.Explanation{
+		PodStatus: status, Capture: plan.Capture, Addresses: p.IPs, Annotations: p.Annotations,
+	}}
 }
 
 func TestFollowTracesBothEnds(t *testing.T) {
@@ -105,13 +107,13 @@ func TestFollowTracesBothEnds(t *testing.T) {
 	ambient := podYAML{Labels: "istio.io/dataplane-mode: ambient"}
 	to := netip.MustParseAddrPort("10.0.0.1:8080")
 	var backends []Reached
-	for i, pod := range []agentapi.Explanation{
+	for i, pod := range []cluster.Explained{
 		explained(t, ambient, agentapi.Captured),
 		explained(t, podYAML{Annotations: excludes + `InboundPorts: "8080"`}, agentapi.Captured),
 		explained(t, ambient, agentapi.Captured),
 		explained(t, ambient, agentapi.Uncaptured),
 	} {
-		backends = append(backends, Reached{Backend: Backend{"shop", fmt.Sprint(i), to}, Pod: pod})
+		backends = append(backends, Reached{Backend: Backend{"shop", fmt.Sprint(i), to}, Explained: pod})
 	}
 	bypassing := podYAML{Annotations: excludes + `OutboundPorts: "80"`}
 	for client, want := range map[podYAML]string{
@@ -133,12 +135,12 @@ func TestFollowTracesBothEnds(t *testing.T) {
 func TestConnectionsThatNeverReachTheServersProxy(t *testing.T) {
 	server := explained(t, podYAML{Labels: "istio.io/dataplane-mode: ambient"}, agentapi.Captured)
 	route := Route{To: netip.MustParseAddrPort("10.0.0.1:8080")}
-	backend := Reached{Backend: Backend{"shop", "cart", route.To}, Pod: server}
+	backend := Reached{Backend: Backend{"shop", "cart", route.To}, Explained: server}
 	if j := Follow(server, rules.Connection{}, route, []Reached{backend}); len(j.Servers) > 0 {
 		t.Errorf("a pod's call to itself arrives as %+v", j.Servers[0].Connection)
 	}
 
-	onHost := agentapi.Explanation{PodStatus: agentapi.PodStatus{Mode: mesh.None}}
+	onHost := cluster.Explained{Pod: agentapi.Explanation{PodStatus: agentapi.PodStatus{Mode: mesh.None}}}
 	for fromItsNode, want := range map[bool]uint16{true: 0, false: InboundPort} {
 		backend.FromItsNode = fromItsNode
 		if got := Follow(onHost, rules.Connection{}, route, []Reached{backend}).Servers[0].Connection; got.Port != want {

@@ -70,6 +70,8 @@ type Route struct {
 	Backends []Backend
 	// Notes say what else is known of the way.
 	Notes []string
+	// NoEndpoint says that the Service has no ready endpoint.
+	NoEndpoint bool
 }
 
 // Backend is a pod that can get the connection.
@@ -120,9 +122,9 @@ func (q ServiceQuery) Route() (Route, error) {
 	if external := q.Service.Spec.ExternalName; external != "" {
 		return Route{}, fmt.Errorf("the Service %s is only another name for %s; give that one's address", name, external)
 	}
-	port, err := q.port()
+	port, err := q.port(name)
 	if err != nil {
-		return Route{}, fmt.Errorf("the Service %s %w", name, err)
+		return Route{}, err
 	}
 	endpoints := q.endpoints(port)
 	route := Route{Service: q.Service}
@@ -147,12 +149,15 @@ func (q ServiceQuery) Route() (Route, error) {
 	return route, nil
 }
 
-const noEndpoint = "the Service has no ready endpoint"
+func (r *Route) markNoEndpoint() {
+	r.NoEndpoint = true
+	r.Notes = append(r.Notes, "the Service has no ready endpoint")
+}
 
 // SetBackends narrows the route to those of its backends that still exist.
 func (r *Route) SetBackends(present []Backend) {
 	if len(present) == 0 && len(r.Backends) > 0 && r.Service != nil {
-		r.Notes = append(r.Notes, noEndpoint)
+		r.markNoEndpoint()
 	}
 	r.Backends = present
 }
@@ -173,14 +178,14 @@ func (r *Route) keep(endpoints []Backend) {
 		}
 	}
 	if len(seen) == 0 {
-		r.Notes = append(r.Notes, noEndpoint)
+		r.markNoEndpoint()
 	}
 	if others > 0 {
 		r.Notes = append(r.Notes, fmt.Sprintf("endpoints that are not pods, and are not traced: %d", others))
 	}
 }
 
-func (q ServiceQuery) port() (cluster.Port, error) {
+func (q ServiceQuery) port(service string) (cluster.Port, error) {
 	var offered []string
 	for _, port := range q.Service.Spec.Ports {
 		named := q.Target.PortName != "" && port.Name == q.Target.PortName
@@ -193,7 +198,8 @@ func (q ServiceQuery) port() (cluster.Port, error) {
 		// A headless Service's name leads to its pods, on any port.
 		return cluster.Port{Name: anyPort, Port: q.Target.Port}, nil
 	}
-	return cluster.Port{}, fmt.Errorf("has no such %s port; it has %s", q.Protocol, strings.Join(offered, ", "))
+	return cluster.Port{}, fmt.Errorf("the Service %s has no such %s port; it has %s",
+		service, q.Protocol, strings.Join(offered, ", "))
 }
 
 // anyPort is a name that no real port has.

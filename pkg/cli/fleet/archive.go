@@ -2,27 +2,29 @@ package fleet
 
 import (
 	"archive/tar"
+	"bytes"
 	"compress/gzip"
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
 	"istio-cni/pkg/cli"
+
+	"github.com/google/renameio/v2/maybe"
 )
 
 // archiveRoot is the one directory that unpacking makes.
 const archiveRoot = "istio-cni-bundle/"
 
-// An archive is a tar.gz file that gets its name only when it is whole. All that goes into it is redacted.
+// An archive is a tar.gz file that is written only when it is whole. All that goes into it is redacted.
 type archive struct {
 	path string
 	made time.Time
-	temp *os.File
 
 	mu      sync.Mutex
+	data    bytes.Buffer
 	zipped  *gzip.Writer
 	entries *tar.Writer
 }
@@ -31,12 +33,10 @@ func createArchive(path string, made time.Time) (*archive, error) {
 	if _, err := os.Lstat(path); err == nil {
 		return nil, fmt.Errorf("%s exists; remove it, or give another --file", path)
 	}
-	temp, err := os.CreateTemp(filepath.Dir(path), ".istio-cni-bundle-*")
-	if err != nil {
-		return nil, fmt.Errorf("cannot write %s: %w", path, err)
-	}
-	zipped := gzip.NewWriter(temp)
-	return &archive{path: path, made: made, temp: temp, zipped: zipped, entries: tar.NewWriter(zipped)}, nil
+	a := &archive{path: path, made: made}
+	a.zipped = gzip.NewWriter(&a.data)
+	a.entries = tar.NewWriter(a.zipped)
+	return a, nil
 }
 
 // addText also spells out control characters, since the file will be shown on a terminal.
@@ -64,14 +64,11 @@ func (a *archive) add(name string, data []byte) error {
 }
 
 func (a *archive) commit() error {
-	if err := errors.Join(a.entries.Close(), a.zipped.Close(), a.temp.Close()); err != nil {
+	if err := errors.Join(a.entries.Close(), a.zipped.Close()); err != nil {
 		return err
 	}
-	return os.Rename(a.temp.Name(), a.path)
-}
-
-// discard does nothing after commit.
-func (a *archive) discard() {
-	_ = a.temp.Close()
-	_ = os.Remove(a.temp.Name())
+	if err := maybe.WriteFile(a.path, a.data.Bytes(), 0o600); err != nil {
+		return fmt.Errorf("cannot write %s: %w", a.path, err)
+	}
+	return nil
 }

@@ -89,7 +89,7 @@ func (s *session) askEach(questions []question, take func(i int, answer cluster.
 	return nil
 }
 
-// ask returns errors that go on from "the node is unknown:".
+// ask puts one question to one agent.
 func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
 	agent := s.snapshot.Agents[q.node]
 	port, err := inspectPort(agent)
@@ -108,7 +108,7 @@ func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
 	case err == nil:
 		return parseReply(got, q.op)
 	case ctx.Err() != nil:
-		return agentapi.Reply{}, fmt.Errorf("its agent did not answer in %s", timeout)
+		return agentapi.Reply{}, fmt.Errorf("the agent did not answer in %s", timeout)
 	case errors.Is(err, errNotForwarded):
 		return agentapi.Reply{}, notListening(port, err)
 	}
@@ -118,9 +118,9 @@ func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
 func inspectPort(agent *cluster.Pod) (uint16, error) {
 	switch {
 	case agent == nil:
-		return 0, errors.New("it has no agent")
+		return 0, errors.New("the node has no agent")
 	case agent.Phase != "Running":
-		return 0, fmt.Errorf("its agent's pod is %s", cmp.Or(agent.Phase, "Pending"))
+		return 0, fmt.Errorf("the agent's pod is %s", cmp.Or(agent.Phase, "Pending"))
 	}
 	text, set := agent.Annotations[agentapi.InspectPortAnnotation]
 	if !set {
@@ -129,20 +129,20 @@ func inspectPort(agent *cluster.Pod) (uint16, error) {
 	port, err := strconv.ParseUint(text, 10, 16)
 	switch {
 	case err != nil:
-		return 0, fmt.Errorf("its agent's annotation %s=%.20q is not a port", agentapi.InspectPortAnnotation, text)
+		return 0, fmt.Errorf("the agent's annotation %s=%.20q is not a port", agentapi.InspectPortAnnotation, text)
 	case port == 0:
-		return 0, errors.New("its agent's read-only port is turned off")
+		return 0, errors.New("the agent's read-only port is turned off")
 	}
 	return uint16(port), nil
 }
 
-// notListening drops the runtime's words for a refused connection. They name the sandbox, and so would
+// notListening drops the runtime's message for a refused connection. They name the sandbox, and so would
 // keep like nodes from being folded.
-func notListening(port uint16, complaint error) error {
-	if strings.Contains(strings.ToLower(complaint.Error()), "connection refused") {
-		return fmt.Errorf("its agent does not listen on port %d, so it is too old, is Istio's, or is starting", port)
+func notListening(port uint16, reason error) error {
+	if strings.Contains(strings.ToLower(reason.Error()), "connection refused") {
+		return fmt.Errorf("the agent does not listen on port %d, so it is too old, is Istio's, or is starting", port)
 	}
-	return complaint
+	return reason
 }
 
 func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
@@ -150,23 +150,25 @@ func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
 	err := json.Unmarshal(got.body, &reply)
 	switch {
 	case err == nil && reply.Error != "":
-		return agentapi.Reply{}, fmt.Errorf("its agent says: %.500s", reply.Error)
+		return agentapi.Reply{}, fmt.Errorf("the agent says: %.500s", reply.Error)
 	case got.status == http.StatusNotFound:
-		return agentapi.Reply{}, fmt.Errorf("its agent is too old to answer %s", op)
+		return agentapi.Reply{}, fmt.Errorf("the agent is too old to answer %s", op)
 	case got.status != http.StatusOK:
-		return agentapi.Reply{}, fmt.Errorf("its agent answers with status %d: %.200s", got.status, bytes.TrimSpace(got.body))
+		return agentapi.Reply{}, fmt.Errorf("the agent answers with status %d: %.200s", got.status, bytes.TrimSpace(got.body))
 	case err != nil:
-		return agentapi.Reply{}, fmt.Errorf("its agent's answer cannot be read: %.200s", err.Error())
+		return agentapi.Reply{}, fmt.Errorf("the agent's answer cannot be read: %.200s", err.Error())
 	}
 	return reply, nil
 }
 
-// census asks each node's agent about all of its pods, and meanwhile reads those pods from the API.
+// askAndCompare asks each node's agent about all of its pods, and meanwhile reads those pods from the API.
 //
-// In a busy cluster the two always disagree about some pod. disputed names the nodes where they do. Those
+// In a busy cluster the two always disagree about some pod. mismatched names the nodes where they do. Those
 // are asked again, for the pods that have come, and then their pods are read again, for those that have gone.
-// A pod that is still in dispute was in the API both before and after its agent's answer.
-func (s *session) census(op agentapi.Op, disputed func([]cluster.Answer) []string) ([]cluster.Answer, error) {
+// A pod that still differs was in the API both before and after its agent's answer.
+func (s *session) askAndCompare(
+	op agentapi.Op, mismatched func([]cluster.Answer) []string,
+) ([]cluster.Answer, error) {
 	var reading errgroup.Group
 	reading.Go(s.readPods)
 	answers, err := s.askAll(questionsFor(s.snapshot.Nodes, op))
@@ -174,7 +176,7 @@ func (s *session) census(op agentapi.Op, disputed func([]cluster.Answer) []strin
 		return nil, err
 	}
 
-	nodes := slices.Compact(slices.Sorted(slices.Values(disputed(answers))))
+	nodes := slices.Compact(slices.Sorted(slices.Values(mismatched(answers))))
 	again, err := s.askAll(questionsFor(nodes, op))
 	if err != nil {
 		return nil, err

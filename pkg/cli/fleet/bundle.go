@@ -41,39 +41,35 @@ func bundleCommand(g *globals) *cobra.Command {
 		Long: "Write one archive with the status, the findings, the history, and each node's configs, rules and\n" +
 			"recent log. Whatever looks like a token, a key or a password is left out. Names and addresses stay.",
 		Example: "  " + program + " bundle\n  " + program + " bundle --node worker-1 --file worker-1.tar.gz",
-		Args:    cobra.NoArgs,
 	}
-	var output cli.Output
-	output.Bind(cmd, "text", cli.JSON)
 	g.bindNode(cmd)
 	file := cmd.Flags().String("file", "", "new file to write; unset, istio-cni-TIME.tar.gz")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+	return cli.Printing(cmd, "text", func() (cli.Result, error) {
 		if *g.kubectl.Namespace != "" {
-			return errors.New("a node's log and configs speak of every namespace, so bundle takes no -n; give --node")
+			return cli.Result{}, errors.New(
+				"a node's log and configs speak of every namespace, so bundle takes no -n; give --node")
 		}
 		now := time.Now().UTC().Truncate(time.Second)
 		path := cmp.Or(*file, "istio-cni-"+now.Format("20060102-150405")+".tar.gz")
 		out, err := createArchive(path, now)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
-		defer out.discard()
-		s, err := g.survey(cmd)
+		s, err := g.connectToNodes(cmd)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		index, err := s.bundle(out, now)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		if err := out.commit(); err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		index.File = path
 		write := func(p *cli.Page) { writeBundle(p, index) }
-		return output.Print(cmd, cli.Answer{Value: index, Write: write, Healthy: index.Complete})
-	}
-	return cmd
+		return cli.Result{Value: index, Write: write, Healthy: index.Complete}, nil
+	})
 }
 
 func (s *session) bundle(out *archive, now time.Time) (bundleIndex, error) {
@@ -105,7 +101,7 @@ func (s *session) bundle(out *archive, now time.Time) (bundleIndex, error) {
 	)
 }
 
-// bundleNodes writes each node's files as they come, so that only a few are in memory at once.
+// bundleNodes compresses each node's files as they come, so that only a few are in memory at full size.
 func (s *session) bundleNodes(out *archive) ([]bundledNode, error) {
 	nodes := make([]bundledNode, len(s.snapshot.Nodes))
 	err := s.askEach(questionsFor(s.snapshot.Nodes, agentapi.Bundle), func(i int, answer cluster.Answer) error {

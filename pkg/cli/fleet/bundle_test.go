@@ -57,7 +57,7 @@ func TestBundleHasNoSecretAndNoForeignPath(t *testing.T) {
 	w.serve("a", a)
 	w.Add("nodes", `{metadata: {name: "../../c"}}`)
 	path := filepath.Join(t.TempDir(), "out.tar.gz")
-	w.expect("bundle --file "+path, 1, "../../c gave no files: it has no agent", "the files of 2 of 3 nodes")
+	w.expect("bundle --file "+path, 1, "../../c gave no files: the node has no agent", "the files of 2 of 3 nodes")
 
 	want := map[string]string{
 		"index.json": `"directory": "nodes/0002"`, "status.json": `"captured"`, "findings.json": "It refuses REDACTED",

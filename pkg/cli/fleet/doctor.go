@@ -19,18 +19,15 @@ func doctorCommand(g *globals) *cobra.Command {
 		Long: "Show each node's findings, with like ones folded together, and the labels and annotations that do\n" +
 			"not do what their author meant. Without -n, it covers all namespaces.",
 		Example: "  " + program + " doctor\n  " + program + " doctor -n shop -o json",
-		Args:    cobra.NoArgs,
 	}
-	var output cli.Output
-	output.Bind(cmd, "table", cli.JSON)
-	return g.surveying(cmd, func(s *session) error {
+	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
 		status, err := s.status()
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		findings, err := s.findings(status)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		write := func(p *cli.Page) {
 			writeFindings(p, findings)
@@ -42,7 +39,7 @@ func doctorCommand(g *globals) *cobra.Command {
 				p.Line("Looked at %s, and found %s.", nodes, cluster.Count(len(findings), "problem"))
 			}
 		}
-		return output.Print(cmd, cli.Answer{Value: findings, Write: write, Healthy: len(findings) == 0})
+		return cli.Result{Value: findings, Write: write, Healthy: len(findings) == 0}, nil
 	})
 }
 

@@ -41,7 +41,7 @@ func explainCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return explainer.Pod(known[0].Pod, known[0].Node)
+		return explainer.Pod(known[0])
 	}
 	return cmd
 }
@@ -107,13 +107,12 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	}
 	reached := make([]explain.Reached, len(servers))
 	for i, server := range known[1:] {
-		reached[i] = explain.Reached{Backend: route.Backends[i], Pod: server.Pod, Node: server.Node}
+		reached[i] = explain.Reached{Backend: route.Backends[i], Explained: server}
 		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
-	j := explain.Follow(known[0].Pod, conn, route, reached)
-	j.Client = j.Client.On(known[0].Node)
+	j := explain.Follow(known[0], conn, route, reached)
 	write := func(p *cli.Page) { writeJourney(p, j) }
-	return explainer.Output.Print(cmd, cli.Answer{Value: j, Write: write, Healthy: j.Healthy})
+	return explainer.Output.Print(cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})
 }
 
 func writeJourney(p *cli.Page, j explain.Journey) {

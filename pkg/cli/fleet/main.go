@@ -80,17 +80,16 @@ func (g *globals) bindNode(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&g.node, "node", "", "look at this node alone")
 }
 
-// surveying gives a command --node, and has it run work on a survey.
-func (g *globals) surveying(cmd *cobra.Command, work func(*session) error) *cobra.Command {
+// acrossNodes is cli.Printing for a command that covers many nodes. It adds --node.
+func (g *globals) acrossNodes(cmd *cobra.Command, run func(*session) (cli.Result, error)) *cobra.Command {
 	g.bindNode(cmd)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := g.survey(cmd)
+	return cli.Printing(cmd, "table", func() (cli.Result, error) {
+		s, err := g.connectToNodes(cmd)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
-		return work(s)
-	}
-	return cmd
+		return run(s)
+	})
 }
 
 // usualNamespace is that of a pod which names none. As in kubectl, the context's is the default.
@@ -112,7 +111,7 @@ type session struct {
 	cmd *cobra.Command
 	ctx context.Context
 	api *apiServer
-	// scope is the value of -n. The context's namespace does not narrow a survey, lest it hide a pod.
+	// scope is the value of -n. The context's namespace does not narrow it, lest it hide a pod.
 	scope    cluster.Scope
 	snapshot cluster.Snapshot
 	hasPods  bool
@@ -140,8 +139,8 @@ func (g *globals) connect(cmd *cobra.Command) (*session, error) {
 	return s, nil
 }
 
-// survey is connect, and also reads the nodes that the flags choose.
-func (g *globals) survey(cmd *cobra.Command) (*session, error) {
+// connectToNodes is connect, and also reads the nodes that the flags choose.
+func (g *globals) connectToNodes(cmd *cobra.Command) (*session, error) {
 	s, err := g.connect(cmd)
 	if err != nil {
 		return nil, err

@@ -17,34 +17,30 @@ func precheckCommand(g *globals) *cobra.Command {
 		Long: "On a cluster that runs Istio's CNI, say what would differ after switching, for each setting and each\n" +
 			"pod, and print the command that switches. It reads the API server alone.",
 		Example: "  " + program + " precheck --image registry.example/install-cni:0.2.0",
-		Args:    cobra.NoArgs,
 	}
-	var output cli.Output
 	var target cluster.SwitchTarget
-	output.Bind(cmd, "table", cli.JSON)
 	cmd.Flags().StringVar(&target.Image, "image", "REGISTRY/install-cni:"+agentapi.Version, "image to name in the command")
 	cmd.Flags().StringVar(&target.Chart, "chart", "deploy/charts/istio-cni", "chart to name in the command")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+	return cli.Printing(cmd, "table", func() (cli.Result, error) {
 		if *g.kubectl.Namespace != "" {
-			return errors.New("a switch affects every namespace, so precheck takes no -n; " +
+			return cli.Result{}, errors.New("a switch affects every namespace, so precheck takes no -n; " +
 				"to say where Istio's CNI runs, give --istio-namespace")
 		}
-		s, err := g.survey(cmd)
+		s, err := g.connectToNodes(cmd)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		if err := s.readPods(); err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		kubernetes, err := s.api.version(s.ctx)
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		result := cluster.Precheck(&s.snapshot, kubernetes, target)
 		write := func(p *cli.Page) { writePrecheck(p, result) }
-		return output.Print(cmd, cli.Answer{Value: result, Write: write, Healthy: result.Ready})
-	}
-	return cmd
+		return cli.Result{Value: result, Write: write, Healthy: result.Ready}, nil
+	})
 }
 
 func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {

@@ -13,24 +13,20 @@ func reportCommand(g *globals) *cobra.Command {
 		Use:   "report",
 		Short: "Show since when each mesh pod is captured, each gap, and what is exempt",
 		Long: "Give the evidence for an audit: since when each mesh pod is captured, each gap with its cause and\n" +
-			"length, what is exempt, and from when on each node's agent can vouch for that.",
+			"length, what is exempt, and when each node's history starts.",
 		Example: "  " + program + " report --since 7d\n  " + program + " report -n shop -o json",
-		Args:    cobra.NoArgs,
 	}
-	reporter := cli.NewReporter(cmd)
-	return g.surveying(cmd, func(s *session) error {
-		report, err := s.report(reporter.Period())
-		if err != nil {
-			return err
-		}
-		return reporter.Print(report)
+	period := cli.BindSince(cmd)
+	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
+		report, err := s.report(period())
+		return cli.ReportResult(report), err
 	})
 }
 
 func (s *session) report(period cluster.Period) (cluster.Report, error) {
-	answers, err := s.census(agentapi.Report, func(answers []cluster.Answer) (nodes []string) {
+	answers, err := s.askAndCompare(agentapi.Report, func(answers []cluster.Answer) (nodes []string) {
 		for _, pod := range cluster.NewReport(&s.snapshot, answers, s.scope, period).Pods {
-			if cluster.InDispute(pod.PodStatus) {
+			if pod.Mismatch {
 				nodes = append(nodes, pod.Node)
 			}
 		}

@@ -21,15 +21,12 @@ func statusCommand(g *globals) *cobra.Command {
 		Long: "Show each node, and the pods that need attention. A node whose agent is absent, silent or too old\n" +
 			"is unknown, and so are its mesh pods. Without -n, it covers all namespaces.",
 		Example: "  " + program + " status\n  " + program + " status --all -n shop --node worker-1",
-		Args:    cobra.NoArgs,
 	}
-	var output cli.Output
-	output.Bind(cmd, "table", cli.JSON)
 	all := cmd.Flags().Bool("all", false, "list each pod; JSON always does")
-	return g.surveying(cmd, func(s *session) error {
+	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
 		status, err := s.status()
 		if err != nil {
-			return err
+			return cli.Result{}, err
 		}
 		write := func(p *cli.Page) {
 			writeNodes(p, status.Nodes)
@@ -38,14 +35,14 @@ func statusCommand(g *globals) *cobra.Command {
 			p.Gap()
 			p.Line("%s", summary(status))
 		}
-		return output.Print(cmd, cli.Answer{Value: status, Write: write, Healthy: status.Healthy})
+		return cli.Result{Value: status, Write: write, Healthy: status.Healthy}, nil
 	})
 }
 
 func (s *session) status() (cluster.Status, error) {
-	answers, err := s.census(agentapi.Status, func(answers []cluster.Answer) (nodes []string) {
+	answers, err := s.askAndCompare(agentapi.Status, func(answers []cluster.Answer) (nodes []string) {
 		for _, pod := range cluster.NewStatus(&s.snapshot, answers, s.scope).Pods {
-			if cluster.InDispute(pod.PodStatus) {
+			if pod.Mismatch {
 				nodes = append(nodes, pod.Node)
 			}
 		}

@@ -38,7 +38,7 @@ func TestAHealthyCluster(t *testing.T) {
 	}
 }
 
-func TestSilenceIsNeverGoodNews(t *testing.T) {
+func TestANodeThatGivesNoAnswerIsUnknown(t *testing.T) {
 	listening := func(handler http.Handler) func(world) { return func(w world) { w.serve("b", handler) } }
 	withPod := func(phase, port string) func(world) {
 		return func(w world) {
@@ -47,7 +47,7 @@ func TestSilenceIsNeverGoodNews(t *testing.T) {
 		}
 	}
 	for reason, spoil := range map[string]func(world){
-		"it has no agent":               func(w world) { w.Delete("pods", "agent-b") },
+		"the node has no agent":         func(w world) { w.Delete("pods", "agent-b") },
 		"pod is Pending":                withPod("Pending", "15016"),
 		"port is turned off":            withPod("Running", "0"),
 		"is not a port":                 withPod("Running", "70000"),
@@ -57,7 +57,7 @@ func TestSilenceIsNeverGoodNews(t *testing.T) {
 		"did not answer in 1s":          listening(silent),
 		"an empty answer":               listening(saying("{}")),
 		"cannot be read":                listening(saying("<html>")),
-		"its agent says: busy":          listening(saying(`{"error": "busy"}`)),
+		"the agent says: busy":          listening(saying(`{"error": "busy"}`)),
 		"longer than 32 MiB":            listening(saying(strings.Repeat(" ", maxAnswer))),
 		"status 307":                    listening(http.RedirectHandler("/elsewhere", http.StatusTemporaryRedirect)),
 	} {
@@ -71,7 +71,7 @@ func TestSilenceIsNeverGoodNews(t *testing.T) {
 			}
 			w.expect("status"+flags, 1, "b unknown - - ?/1", "shop/db b ambient unknown", reason, "!healthy")
 			w.expect("doctor"+flags, 1, "The node b is unknown", reason)
-			w.expect("report"+flags, 1, "shop/db b ambient unknown", reason, "1 node cannot vouch")
+			w.expect("report"+flags, 1, "shop/db b ambient unknown", reason, "history of 1 node does not cover")
 			w.expect("explain db --inbound 80"+strings.TrimPrefix(flags, " --node b"), 1,
 				"State: unknown", reason, "Would land on: 15006")
 		})
@@ -159,7 +159,7 @@ func TestOneOfSeveralInstallsMustBeChosen(t *testing.T) {
 	w.Add("daemonsets", `{metadata: {name: istio-cni-node, namespace: shop}}`)
 	w.expect("status", 2, "istio-system, shop each have", "--istio-namespace")
 	w.expect("status --istio-namespace istio-system", 0)
-	w.expect("status --istio-namespace shop", 1, "it has no agent")
+	w.expect("status --istio-namespace shop", 1, "the node has no agent")
 }
 
 func TestListsAreReadToTheirLastPage(t *testing.T) {

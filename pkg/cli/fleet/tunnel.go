@@ -22,12 +22,12 @@ const (
 	// maxAnswer limits what one agent can make us hold, in bytes. An agent stops adding rules to a bundle at
 	// half of this.
 	maxAnswer = 32 << 20
-	// maxComplaint limits the runtime's reason for a port-forward that failed.
-	maxComplaint = 1024
+	// maxReason limits the runtime's reason for a port-forward that failed.
+	maxReason = 1024
 )
 
 var (
-	errTooLong   = fmt.Errorf("its agent's answer is longer than %d MiB", maxAnswer>>20)
+	errTooLong   = fmt.Errorf("the agent's answer is longer than %d MiB", maxAnswer>>20)
 	errForbidden = errors.New("the port-forward was refused")
 	// errNotForwarded means that the runtime could not connect to the port.
 	errNotForwarded = errors.New("the port-forward failed")
@@ -41,16 +41,16 @@ type response struct {
 
 // fetch makes one GET request to a port on a pod's loopback. It opens no port on this machine.
 func (a *apiServer) fetch(ctx context.Context, pod *cluster.Pod, port uint16, path string) (response, error) {
-	type outcome struct {
+	type result struct {
 		response
 		err error
 	}
 	// The library's calls take no context, so they run apart. The goroutine ends when ctx closes its
 	// connection, or, in a SPDY handshake, when the server gives up.
-	done := make(chan outcome, 1)
+	done := make(chan result, 1)
 	go func() {
 		got, err := a.forward(ctx, pod, port, path)
-		done <- outcome{got, err}
+		done <- result{got, err}
 	}()
 	select {
 	case got := <-done:
@@ -68,16 +68,16 @@ func (a *apiServer) forward(ctx context.Context, pod *cluster.Pod, port uint16, 
 	// The caller cancels ctx as soon as it has the answer.
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 
-	complaints, err := openStream(conn, corev1.StreamTypeError, port)
+	errorStream, err := openStream(conn, corev1.StreamTypeError, port)
 	if err != nil {
 		return response{}, err
 	}
 	// This closes only our side, on which we have nothing to say.
-	_ = complaints.Close()
-	complaint := make(chan []byte, 1)
+	_ = errorStream.Close()
+	reason := make(chan []byte, 1)
 	go func() {
-		text, _ := io.ReadAll(io.LimitReader(complaints, maxComplaint))
-		complaint <- text
+		text, _ := io.ReadAll(io.LimitReader(errorStream, maxReason))
+		reason <- text
 	}()
 	data, err := openStream(conn, corev1.StreamTypeData, port)
 	if err != nil {
@@ -87,12 +87,12 @@ func (a *apiServer) forward(ctx context.Context, pod *cluster.Pod, port uint16, 
 	if err == nil || errors.Is(err, errTooLong) {
 		return got, err
 	}
-	// The runtime ends its complaints once the data stream is gone.
+	// The runtime ends the error stream once the data stream is gone.
 	_ = data.Reset()
-	if text := <-complaint; len(text) > 0 {
+	if text := <-reason; len(text) > 0 {
 		return response{}, fmt.Errorf("%w: %s", errNotForwarded, text)
 	}
-	return response{}, fmt.Errorf("its agent's answer broke off: %w", err)
+	return response{}, fmt.Errorf("the agent's answer broke off: %w", err)
 }
 
 // dial connects as kubectl port-forward does: by WebSocket, or by SPDY where that is refused.
@@ -120,7 +120,7 @@ func (a *apiServer) dial(ctx context.Context, pod *cluster.Pod) (httpstream.Conn
 	case lastStatus == http.StatusForbidden:
 		return nil, fmt.Errorf("%w: %w", errForbidden, err)
 	}
-	return nil, fmt.Errorf("no port-forward to its agent: %w", err)
+	return nil, fmt.Errorf("cannot port-forward to the agent: %w", err)
 }
 
 // handshake gives a context to the library's requests, and keeps the status that its errors drop.
@@ -145,7 +145,7 @@ func openStream(conn httpstream.Connection, kind string, port uint16) (httpstrea
 	headers.Set(corev1.PortForwardRequestIDHeader, "0")
 	stream, err := conn.CreateStream(headers)
 	if err != nil {
-		return nil, fmt.Errorf("no port-forward to its agent: %w", err)
+		return nil, fmt.Errorf("cannot port-forward to the agent: %w", err)
 	}
 	return stream, nil
 }

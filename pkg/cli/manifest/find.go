@@ -150,14 +150,14 @@ func containersOf(o object) (containers any, found bool) {
 	return containers, found
 }
 
-// makePods are kinds that are known to make pods, so that finding no template in one is worth a word.
+// makePods are kinds that are known to make pods, so that finding no template in one deserves a warning.
 var makePods = []string{
 	"Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job", "CronJob", "VirtualMachine",
 }
 
-// Doubts names what seems to make pods, and is passed over for lack of spec.containers. It says nothing
+// Warnings names what seems to make pods, and is passed over for lack of spec.containers. It says nothing
 // of a stream that cannot be read, since Parse and Annotate do.
-func Doubts(data []byte) (doubts []string) {
+func Warnings(data []byte) (warnings []string) {
 	docs, _ := decode(data)
 	for _, doc := range docs {
 		for _, r := range resourcesOf(doc, nil) {
@@ -166,12 +166,12 @@ func Doubts(data []byte) (doubts []string) {
 				places = []string{"its template"}
 			}
 			for _, place := range places {
-				doubts = append(doubts,
+				warnings = append(warnings,
 					fmt.Sprintf("%s %s: %s has no spec.containers, so it is passed over", kindOf(r.object), r.name(), place))
 			}
 		}
 	}
-	return doubts
+	return warnings
 }
 
 // partialTemplates returns the paths of the mappings that are named for a pod's template, and lack its shape.

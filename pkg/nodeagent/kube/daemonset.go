@@ -66,9 +66,11 @@ func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.
 	answer := decide.DaemonSet{State: decide.RunsHere, Image: spec.image()}
 	answer.Generation = ds.Metadata.Annotations["deprecated.daemonset.template.generation"]
 	node, err := c.Node(ctx)
-	switch {
-	case err != nil:
+	if err != nil {
 		// Nothing shows that it would not run here.
+		return answer, nil
+	}
+	switch {
 	case !spec.selects(node):
 		answer.State = decide.Deselected
 	case spec.isEvictedFrom(node):
