@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/cli/cluster"
+	clicluster "istio-cni/pkg/cli/cluster"
 	. "istio-cni/test/internal/fixture"
 )
 
@@ -70,9 +70,9 @@ func TestReportKeepsItsGapsOverARestart(t *testing.T) {
 		says(n.Operator("report"), 0, flushed.String(), "No gap was seen in 2 mesh pods"),
 		says(n.Operator("report", "--since", "7d"), 1, "history of 1 node does not cover the whole period"),
 	))
-	read := func() (report cluster.Report, pods map[string]cluster.PodRecord) {
+	read := func() (report clicluster.Report, pods map[string]clicluster.PodRecord) {
 		Must(t, json.Unmarshal([]byte(n.Operator("report", "-o", "json").Stdout), &report))
-		pods = map[string]cluster.PodRecord{}
+		pods = map[string]clicluster.PodRecord{}
 		for _, pod := range report.Pods {
 			pods[pod.UID] = pod
 		}

@@ -41,7 +41,8 @@ func TestWhatStandsAgainstSwitching(t *testing.T) {
 			t.Errorf("want %q, got %+v", want, got.Blockers)
 		}
 	}
-	if got := Precheck(setup{}.Snapshot(t), "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
+	plain := setup{}.Snapshot(t)
+	if got := Precheck(plain, "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
 		t.Errorf("an old cluster gives %+v", got)
 	}
 	empty := &Snapshot{Install: NewInstall("istio-system", nil, nil)}
