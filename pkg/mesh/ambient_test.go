@@ -40,7 +40,7 @@ func TestAmbientAnnotations(t *testing.T) {
 			"[] [] [] [] [docker0 br+]", []string{`"a-name-that-is-too-long" is not an interface`},
 		},
 	} {
-		pod := &Pod{Meta: Meta{Labels: values{dataplaneMode: "ambient"}, Annotations: c.annotations}}
+		pod := &Pod{Meta: Meta{Labels: values{annotation.DataplaneMode: "ambient"}, Annotations: c.annotations}}
 		plan, err := Settings{Ambient: true, PodExclusions: c.allowed}.Decide(pod, nil)
 		if err != nil || plan.Mode != Ambient {
 			t.Fatalf("%s: got %+v, %v", name, plan, err)

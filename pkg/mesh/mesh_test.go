@@ -27,7 +27,7 @@ func injected(annotations values) *Pod {
 
 // The cases that real packets can tell apart are in test/integration.
 func TestEachDecisionGivesItsReason(t *testing.T) {
-	ambient := values{dataplaneMode: "ambient"}
+	ambient := values{annotation.DataplaneMode: "ambient"}
 	for _, c := range []struct {
 		pod       *Pod
 		namespace values
@@ -38,7 +38,8 @@ func TestEachDecisionGivesItsReason(t *testing.T) {
 		{&Pod{Spec: PodSpec{HostNetwork: true}}, ambient, None, "host's network"},
 		{&Pod{}, ambient, Ambient, "the namespace label istio.io/dataplane-mode=ambient"},
 		{&Pod{Meta: Meta{Labels: ambient}}, nil, Ambient, "the pod label istio.io/dataplane-mode=ambient"},
-		{&Pod{Meta: Meta{Labels: values{dataplaneMode: "none"}}}, ambient, None, "dataplane-mode=none keeps it out"},
+		{&Pod{Meta: Meta{Labels: values{annotation.DataplaneMode: "none"}}}, ambient, None,
+			"dataplane-mode=none keeps it out"},
 		{&Pod{}, nil, None, "no ambient selector matches"},
 		{injected(nil), ambient, Sidecar, "istio-proxy container"},
 		{&Pod{Meta: injected(nil).Meta}, ambient, None, "but no istio-proxy"},

@@ -5,9 +5,9 @@ import (
 	"maps"
 	"slices"
 	"strings"
-)
 
-const dataplaneMode = "istio.io/dataplane-mode"
+	"istio-cni/pkg/annotation"
+)
 
 // Selector puts into the ambient mesh the pods that match both of its halves.
 type Selector struct {
@@ -57,8 +57,8 @@ func (r Requirement) holds(labels map[string]string) bool {
 }
 
 func defaultSelectors() []Selector {
-	ambient := LabelSelector{MatchLabels: map[string]string{dataplaneMode: "ambient"}}
-	notOut := LabelSelector{MatchExpressions: []Requirement{{dataplaneMode, "NotIn", []string{"none"}}}}
+	ambient := LabelSelector{MatchLabels: map[string]string{annotation.DataplaneMode: "ambient"}}
+	notOut := LabelSelector{MatchExpressions: []Requirement{{annotation.DataplaneMode, "NotIn", []string{"none"}}}}
 	return []Selector{{Pod: ambient}, {Pod: notOut, Namespace: ambient}}
 }
 
@@ -106,7 +106,7 @@ func selected(selectors []Selector, pod, namespace map[string]string) (bool, str
 
 // NamespaceLabelKeys returns the only labels of a namespace that a plan can depend on.
 func (s Settings) NamespaceLabelKeys() []string {
-	keys := []string{dataplaneMode}
+	keys := []string{annotation.DataplaneMode}
 	for _, selector := range s.Selectors {
 		for key := range selector.Namespace.MatchLabels {
 			keys = append(keys, key)
