@@ -149,3 +149,6 @@ func Forget(_ context.Context, host *netns.NS, addrs []netip.Addr) error {
 	}
 	return host.Do(func() error { return pruneBranchRules(rest) })
 }
+
+// InKernel returns the addresses that the rule covers now, in any back end, whoever put them there.
+func (h *Host) InKernel(ctx context.Context) ([]netip.Addr, error) { return Members(ctx, h.NS) }
