@@ -73,10 +73,8 @@ func uninstallCommand() *cobra.Command {
 			ctx, stop := untilSignal()
 			defer stop()
 			if wait {
-				return install.CleanNodeAndWait(ctx, &set, set.Log.Logger())
+				return nodeagent.RunUninstaller(ctx, &set, set.Log.Logger())
 			}
-			ctx, cancel := context.WithTimeout(ctx, install.CleanTimeout)
-			defer cancel()
 			return install.CleanNode(ctx, &set, set.Log.Logger())
 		},
 	}

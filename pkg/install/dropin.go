@@ -2,7 +2,6 @@ package install
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -57,6 +56,8 @@ type Host struct {
 	Runtime string
 	// ReadsDaemonSet says that the agent will see a rollback, and so can take the file away first.
 	ReadsDaemonSet bool
+	// Err says why neither is known.
+	Err error
 }
 
 // LoadsDropIns reports whether the runtime loads drop-in files. An older one ignores them in silence.
@@ -68,10 +69,9 @@ func (h Host) LoadsDropIns() bool {
 }
 
 // checkRuntime is for CNI_DROP_IN=true, which has no other way to fall back on.
-func (i *Installer) checkRuntime(ctx context.Context) error {
-	host, err := i.ReadHost(ctx)
-	if err != nil {
-		return fmt.Errorf("CNI_DROP_IN needs the version of the node's runtime: %w", err)
+func checkRuntime(host Host) error {
+	if host.Err != nil {
+		return fmt.Errorf("CNI_DROP_IN needs the version of the node's runtime: %w", host.Err)
 	}
 	if !host.LoadsDropIns() {
 		return fmt.Errorf("the node's runtime %q ignores drop-in files, which need containerd 2.1 or CRI-O 1.33; "+
@@ -81,7 +81,7 @@ func (i *Installer) checkRuntime(ctx context.Context) error {
 }
 
 // whyNoDropIn says what keeps our entry out of a drop-in file. It is empty if the entry belongs in one.
-func (i *Installer) whyNoDropIn(ctx context.Context, d *directory, primary *network) string {
+func (i *Installer) whyNoDropIn(host Host, d *directory, primary *network) string {
 	path, pathErr := primary.dropInPath()
 	folder, folderErr := os.Stat(filepath.Dir(path))
 	switch {
@@ -95,13 +95,10 @@ func (i *Installer) whyNoDropIn(ctx context.Context, d *directory, primary *netw
 		return "it needs a runtime that loads the primary config itself, and not through Multus"
 	case pathErr != nil || folderErr == nil && !folder.IsDir():
 		return "it needs a primary config that is a .conflist and allows drop-in files"
-	}
-	host, err := i.ReadHost(ctx)
-	switch {
-	case err != nil && slices.Contains(d.dropIns, path):
+	case host.Err != nil && slices.Contains(d.dropIns, path):
 		// An earlier agent knew more than we do just now.
 		return ""
-	case err != nil:
+	case host.Err != nil:
 		return "it needs the version of the node's runtime, which cannot be read"
 	case !strings.HasPrefix(host.Runtime, "containerd:") || !host.LoadsDropIns():
 		// CRI-O caches the config without its drop-in files, and so sends them no DEL.

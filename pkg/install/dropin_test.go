@@ -23,11 +23,11 @@ func TestTheDropInFileIsUsedOnlyWhereItIsSafe(t *testing.T) {
 		needs   string
 	}{
 		"containerd 2.1":   {plain, modern, settings.Auto, ""},
-		"containerd 2.0":   {plain, Host{"containerd://2.0.5", true}, settings.Auto, "containerd 2.1"},
-		"CRI-O":            {plain, Host{"cri-o://1.34.0", true}, settings.Auto, "containerd 2.1"},
-		"CRI-O, forced":    {plain, Host{"cri-o://1.34.0", false}, settings.On, ""},
-		"no version":       {plain, Host{"", true}, settings.Auto, "containerd 2.1"},
-		"no DaemonSet":     {plain, Host{modern.Runtime, false}, settings.Auto, "DaemonSet"},
+		"containerd 2.0":   {plain, Host{"containerd://2.0.5", true, nil}, settings.Auto, "containerd 2.1"},
+		"CRI-O":            {plain, Host{"cri-o://1.34.0", true, nil}, settings.Auto, "containerd 2.1"},
+		"CRI-O, forced":    {plain, Host{"cri-o://1.34.0", false, nil}, settings.On, ""},
+		"no version":       {plain, Host{"", true, nil}, settings.Auto, "containerd 2.1"},
+		"no DaemonSet":     {plain, Host{modern.Runtime, false, nil}, settings.Auto, "DaemonSet"},
 		"switched off":     {plain, modern, settings.Off, "CNI_DROP_IN=false"},
 		"a single config":  {files{"10-pods.conf": single}, modern, settings.Auto, ".conflist"},
 		"inline only":      {files{"10-pods.conflist": inlineOnly}, modern, settings.Auto, ".conflist"},
@@ -37,7 +37,7 @@ func TestTheDropInFileIsUsedOnlyWhereItIsSafe(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h := newHost(t, c.configs, func(s *settings.Install) { s.DropIn = c.choice })
 			h.runs(c.host, nil)
-			result := h.sync(t.Context())
+			result := h.sync(*h.host)
 			h.must(result.err())
 			h.publish(result)
 			guard := h.DropIn()
@@ -61,13 +61,13 @@ func TestThePluginStaysInTheChainWhileItsEntryMoves(t *testing.T) {
 		{Host{}, errors.New("away"), false},
 		{modern, nil, true},
 		{Host{}, errors.New("away"), true},
-		{Host{"containerd://1.7.0", true}, nil, false},
+		{Host{"containerd://1.7.0", true, nil}, nil, false},
 	} {
 		h.runs(step.host, step.err)
 		d, err := h.readDirectory()
 		h.must(err)
 		var inline, byDropIn bool
-		for _, e := range h.plan(t.Context(), d).edits {
+		for _, e := range h.planEdits(*h.host, d).edits {
 			h.must(e.apply())
 			now := h.files()
 			inline, byDropIn = strings.Contains(now["10-pods.conflist"], "istio-cni"), now[dropInFile] != ""
@@ -84,7 +84,7 @@ func TestThePluginStaysInTheChainWhileItsEntryMoves(t *testing.T) {
 func TestAHandBackLeavesNoDropInFileEvenWithoutAPrimaryConfig(t *testing.T) {
 	h := newHost(t, files{"10-pods.conflist": list})
 	h.runs(modern, nil)
-	h.must(h.sync(t.Context()).err())
+	h.must(h.sync(*h.host).err())
 	h.remove("10-pods.conflist")
 	if err := h.HandBack(); err == nil {
 		t.Error("the missing config is not reported")

@@ -1,7 +1,6 @@
 package install
 
 import (
-	"context"
 	"io/fs"
 	"log/slog"
 	"maps"
@@ -32,7 +31,8 @@ type files map[string]string
 // A host is an installer on temporary directories.
 type host struct {
 	*Installer
-	t *testing.T
+	t    *testing.T
+	host *Host
 }
 
 func newHost(t *testing.T, configs files, options ...func(*settings.Install)) host {
@@ -45,7 +45,7 @@ func newHost(t *testing.T, configs files, options ...func(*settings.Install)) ho
 		option(&set)
 	}
 	entry := agentapi.ConfigEntry{Name: agentapi.PluginType, Type: agentapi.PluginType, RunDir: root + "/run"}
-	h := host{New(set, entry, slog.New(slog.DiscardHandler)), t}
+	h := host{New(set, entry, slog.New(slog.DiscardHandler)), t, &Host{}}
 	h.mounts = mounts{hostRoot: root, binDir: root + "/bin", pluginSource: root + "/plugin", serviceAccount: root + "/sa"}
 	h.runs(Host{Runtime: "containerd://2.1.0"}, nil)
 	h.put(files{"../plugin": "program", "../sa/token": "secret-token", "../bin/bridge": "", "../bin/multus": ""})
@@ -54,7 +54,8 @@ func newHost(t *testing.T, configs files, options ...func(*settings.Install)) ho
 }
 
 func (h host) runs(facts Host, err error) {
-	h.ReadHost = func(context.Context) (Host, error) { return facts, err }
+	facts.Err = err
+	*h.host = facts
 }
 
 func dropIn(s *settings.Install) { s.DropIn = settings.On }
@@ -109,7 +110,7 @@ func (h host) wantNames(want ...string) {
 
 // pass makes one pass, and returns the installer's state.
 func (h host) pass() error {
-	h.publish(h.sync(h.t.Context()))
+	h.publish(h.sync(*h.host))
 	_, err := h.State()
 	return err
 }
@@ -118,7 +119,7 @@ func (h host) pass() error {
 func (h host) install() {
 	h.t.Helper()
 	h.must(h.pass())
-	if again := h.sync(h.t.Context()); again.wrote() || again.err() != nil {
+	if again := h.sync(*h.host); again.wrote() || again.err() != nil {
 		h.t.Fatalf("a second pass gives %+v, and leaves %q", again, h.files())
 	}
 }

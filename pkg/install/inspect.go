@@ -12,31 +12,25 @@ import (
 	"istio-cni/pkg/agentapi"
 )
 
-type findings []agentapi.Finding
-
-func (f *findings) add(check, problem, fix string) {
-	*f = append(*f, agentapi.Finding{Check: check, Problem: problem, Fix: fix})
-}
-
-// Inspect looks at the host's files as the runtime would, and returns what is wrong with them.
+// Inspect reads the host's files as the runtime would, and returns what is wrong with them.
 func (i *Installer) Inspect() []agentapi.Finding {
-	var f findings
+	var f agentapi.Findings
 	config, stateErr := i.State()
 	if stateErr != nil {
-		f.add("install", fmt.Sprintf("The plugin is not installed: %v", stateErr),
+		f.Add("install", fmt.Sprintf("The plugin is not installed: %v", stateErr),
 			"Remove that cause; the agent then installs by itself.")
 	}
 	if !i.set.Chained {
 		return f
 	}
 	if advice := i.platformsWithConfigs(); len(advice) > 0 {
-		f.add("directories", "The node has a network config outside the directory that the agent was given.",
+		f.Add("directories", "The node has a network config outside the directory that the agent was given.",
 			"Set "+strings.Join(advice, " or ")+".")
 	}
 	// Cilium's renamed files outlast its exclusive mode, so they count only while our edits are undone.
 	renamed, _ := filepath.Glob(filepath.Join(i.set.ConfDir, "*.cilium_bak"))
-	if len(renamed) > 0 && errors.As(stateErr, &fightError{}) {
-		f.add("cilium-exclusive",
+	if len(renamed) > 0 && errors.As(stateErr, &conflictError{}) {
+		f.Add("cilium-exclusive",
 			"Cilium has renamed "+renamed[0]+", as it does in exclusive mode, in which it also removes our entry.",
 			"Set cni.exclusive=false in Cilium's chart.")
 	}
@@ -49,24 +43,24 @@ func (i *Installer) Inspect() []agentapi.Finding {
 	return f
 }
 
-func (i *Installer) inspectChain(f *findings, d *directory, config string) {
+func (i *Installer) inspectChain(f *agentapi.Findings, d *directory, config string) {
 	first := d.files[0]
 	dropIn, _ := first.dropInPath()
 	if config != "" && config != dropIn && !first.list.hasOurs() && !i.embedsEntry(first) {
-		f.add("install",
+		f.Add("install",
 			fmt.Sprintf("The runtime uses %s, which lacks the plugin; our entry is in %s.", first.path, config),
 			"Unset cniConfFileName, or remove the file that sorts first.")
 	}
 	// A primary CNI that went from x.conf to x.conflist could not remove an x.conf that we had renamed.
 	if original := d.originals[first.path]; original != nil {
 		if newer := find(d.theirs, stem(original.path)+listExt); newer != nil {
-			f.add("install", fmt.Sprintf("%s keeps the runtime from using %s.", original.path, newer.path),
+			f.Add("install", fmt.Sprintf("%s keeps the runtime from using %s.", original.path, newer.path),
 				"If the primary CNI now writes the second, delete the first.")
 		}
 	}
 }
 
-func (i *Installer) inspectBinDir(f *findings, first *network) {
+func (i *Installer) inspectBinDir(f *agentapi.Findings, first *network) {
 	if len(first.list.plugins) == 0 {
 		return
 	}
@@ -75,7 +69,7 @@ func (i *Installer) inspectBinDir(f *findings, first *network) {
 		return
 	}
 	advice := append(i.platformsWithBinary(primary), "cniBinDir")
-	f.add("directories",
+	f.Add("directories",
 		fmt.Sprintf("The directory that the plugin was installed in lacks the primary plugin %q, "+
 			"so the runtime probably looks elsewhere.", primary),
 		"Set "+strings.Join(advice, " or ")+".")

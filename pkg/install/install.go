@@ -7,6 +7,7 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -30,24 +31,19 @@ const (
 
 // Installer keeps the host's files in place.
 type Installer struct {
-	// ReadHost is called in each pass that might use a drop-in file. It fails only if nothing is known.
-	ReadHost func(context.Context) (Host, error)
-	// Count is told the result of each attempt that changes something or fails, in Istio's words.
-	Count func(result string)
-	// Displaced reports that another agent has the node. Two installers would overwrite each other without end.
-	Displaced func() bool
-
 	set    settings.Install
 	entry  agentapi.ConfigEntry
 	mounts mounts
 	log    *slog.Logger
 
-	// These belong to Run.
-	binary        fs.FileInfo // the installed binary, when it was last found to be right
-	hadKubeconfig bool        // the kubeconfig has been right at least once
-	lastPrimary   []byte      // the primary config, as of the last pass that installed
-	linkDirs      []string    // where the configs that are symbolic links lead
-	fight         fight
+	// These belong to the goroutine that calls Sync and Wait.
+	watcher       *watcher      // nil until the first Sync
+	pause         time.Duration // how long the next Wait may take
+	binary        fs.FileInfo   // the installed binary, when it was last found to be right
+	hadKubeconfig bool          // the kubeconfig has been right at least once
+	lastPrimary   []byte        // the primary config, as of the last pass that installed
+	linkDirs      []string      // where the configs that are symbolic links lead
+	conflict      conflict
 
 	mu     sync.Mutex
 	config string
@@ -64,10 +60,8 @@ type mounts struct {
 // New returns an installer of entry.
 func New(set settings.Install, entry agentapi.ConfigEntry, log *slog.Logger) *Installer {
 	return &Installer{
-		Count:     func(string) {},
-		Displaced: func() bool { return false },
-		set:       set,
-		entry:     entry,
+		set:   set,
+		entry: entry,
 		mounts: mounts{
 			hostRoot:       settings.HostRoot,
 			binDir:         settings.HostBin,
@@ -86,34 +80,52 @@ func (i *Installer) State() (config string, err error) {
 	return i.config, i.err
 }
 
-// Run installs, and installs again whenever something changes, until ctx is done. It puts the
+// A Result is what became of an attempt to install, in the words of Istio's metric.
+type Result string
+
+// The results.
+const (
+	Success          Result = "SUCCESS"
+	BinaryFailed     Result = "COPY_BINARIES_FAILURE"
+	KubeconfigFailed Result = "CREATE_KUBECONFIG_FAILURE"
+	ConfigFailed     Result = "CREATE_CNI_CONFIG_FAILURE"
+)
+
+// Sync makes one pass, and returns results only if that changed something or failed in a new way. It puts the
 // plugin into the chain, so call it only once the agent can serve the plugin.
-func (i *Installer) Run(ctx context.Context) {
-	watcher, err := newWatcher()
-	if err != nil {
-		i.log.Warn("cannot watch for changes, so only polling for them", "error", err)
+func (i *Installer) Sync(host Host) []Result {
+	if i.watcher == nil {
+		watcher, err := newWatcher()
+		if err != nil {
+			i.log.Warn("cannot watch for changes, so only polling for them", "error", err)
+		}
+		i.watcher = &watcher
 	}
-	defer watcher.close()
-	for ctx.Err() == nil {
-		if i.Displaced() {
-			watcher.wait(ctx, retryInterval)
-			continue
-		}
-		watcher.add(i.watchedPaths())
-		result := i.sync(ctx)
-		if ctx.Err() != nil {
-			return
-		}
-		i.publish(result)
-		switch {
-		case result.err() != nil || watcher.blind():
-			watcher.wait(ctx, retryInterval)
-		case result.wrote():
-			// A new file needs a new watch, and may have changed before it has one.
-			watcher.wait(ctx, 0)
-		default:
-			watcher.wait(ctx, idleInterval)
-		}
+	i.watcher.add(i.watchedPaths())
+	result := i.sync(host)
+	switch {
+	case result.err() != nil || i.watcher.isPolling():
+		i.pause = retryInterval
+	case result.wrote():
+		// A new file needs a new watch, and may have changed before it has one.
+		i.pause = 0
+	default:
+		i.pause = idleInterval
+	}
+	return i.publish(result)
+}
+
+// Wait returns when the next Sync is due, or when ctx is done.
+func (i *Installer) Wait(ctx context.Context) {
+	cmp.Or(i.watcher, &watcher{}).wait(ctx, i.pause)
+	i.pause = retryInterval
+}
+
+// Close stops watching the files. The installer may be used again.
+func (i *Installer) Close() {
+	if i.watcher != nil {
+		i.watcher.close()
+		i.watcher = nil
 	}
 }
 
@@ -133,7 +145,7 @@ type step struct {
 	err   error
 }
 
-// A passResult is the outcome of one pass.
+// A passResult is what became of one pass.
 type passResult struct {
 	binary, kubeconfig, config step
 	configPath                 string
@@ -143,7 +155,7 @@ func (r passResult) err() error  { return errors.Join(r.binary.err, r.kubeconfig
 func (r passResult) wrote() bool { return r.binary.wrote || r.kubeconfig.wrote || r.config.wrote }
 
 // sync makes one pass. The binary comes first, since CRI-O rejects a config that names a missing one.
-func (i *Installer) sync(ctx context.Context) passResult {
+func (i *Installer) sync(host Host) passResult {
 	var r passResult
 	r.binary.wrote, r.binary.err = i.syncBinary()
 	if r.binary.err != nil && !exists(i.binaryPath()) {
@@ -155,43 +167,43 @@ func (i *Installer) sync(ctx context.Context) passResult {
 	}
 	// A later failure to renew the kubeconfig is no reason to let pods start without the plugin.
 	if i.hadKubeconfig {
-		r.configPath, r.config = i.syncConfig(ctx)
+		r.configPath, r.config = i.syncConfig(host)
 	}
 	return r
 }
 
-func (i *Installer) syncConfig(ctx context.Context) (config string, _ step) {
+func (i *Installer) syncConfig(host Host) (config string, _ step) {
 	dir, err := i.readDirectory()
 	if err != nil {
 		return "", step{err: err}
 	}
 	i.linkDirs = dir.linkDirs()
-	plan := i.plan(ctx, dir)
+	plan := i.planEdits(host, dir)
 	i.mu.Lock()
 	i.noDropIn = plan.noDropIn
 	i.mu.Unlock()
 	edits := needed(plan.edits)
 	result := step{err: plan.err}
-	if i.fight.allows(len(edits) > 0, time.Now()) {
+	if i.conflict.allows(len(edits) > 0, time.Now()) {
 		if err := i.applyAll(edits); err != nil {
 			return "", step{err: err}
 		}
-		i.fight.wrote(time.Now())
+		i.conflict.wrote(time.Now())
 		result.wrote = true
 	}
 	if plan.primary != nil && (result.wrote || len(edits) == 0) {
 		i.lastPrimary = plan.primary.data
 	}
-	if i.fight.raging() && plan.config != "" {
-		result.err = fightError{plan.config}
+	if i.conflict.active() && plan.config != "" {
+		result.err = conflictError{plan.config}
 	}
 	return plan.config, result
 }
 
-// publish updates State, and logs and counts what is new.
-func (i *Installer) publish(r passResult) {
+// publish updates State, and logs and returns what is new.
+func (i *Installer) publish(r passResult) (results []Result) {
 	if errors.Is(r.config.err, errChanged) {
-		return // the change brings another pass
+		return nil // the change brings another pass
 	}
 	err := r.err()
 	i.mu.Lock()
@@ -203,23 +215,24 @@ func (i *Installer) publish(r passResult) {
 		if before != nil || r.wrote() {
 			i.log.Info("plugin installed", "config", r.configPath,
 				"wroteBinary", r.binary.wrote, "wroteKubeconfig", r.kubeconfig.wrote, "wroteConfig", r.config.wrote)
-			i.Count("SUCCESS")
+			return []Result{Success}
 		}
-		return
+		return nil
 	}
 	if before != nil && withoutDigits(before) == withoutDigits(err) {
-		return
+		return nil
 	}
 	i.log.Warn("plugin not installed", "error", err)
 	if r.binary.err != nil {
-		i.Count("COPY_BINARIES_FAILURE")
+		results = append(results, BinaryFailed)
 	}
 	if r.kubeconfig.err != nil {
-		i.Count("CREATE_KUBECONFIG_FAILURE")
+		results = append(results, KubeconfigFailed)
 	}
 	if r.config.err != nil {
-		i.Count("CREATE_CNI_CONFIG_FAILURE")
+		results = append(results, ConfigFailed)
 	}
+	return results
 }
 
 // withoutDigits makes two failures compare equal although their temporary files differ.

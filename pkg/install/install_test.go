@@ -58,13 +58,13 @@ func TestStandaloneConfig(t *testing.T) {
 	h.wantFiles(files{"macvlan.conf": single})
 }
 
-func TestCiliumsRenamedFileCountsOnlyInAFight(t *testing.T) {
+func TestCiliumsRenamedFileCountsOnlyInAConflict(t *testing.T) {
 	h := newHost(t, files{"05-cilium.conflist": list, "10-old.conflist.cilium_bak": list})
 	h.install()
 	if found := h.Inspect(); len(found) > 0 {
 		t.Fatalf("Inspect finds %v", found)
 	}
-	h.fight = fight{lastWrite: time.Now().Add(time.Hour), rounds: fightRounds - 1}
+	h.conflict = conflict{lastWrite: time.Now().Add(time.Hour), rounds: conflictRounds - 1}
 	h.put(files{"05-cilium.conflist": list})
 	h.wantError(h.pass(), "keeps undoing")
 	if found := fmt.Sprint(h.Inspect()); !strings.Contains(found, "cilium-exclusive") {
@@ -72,8 +72,8 @@ func TestCiliumsRenamedFileCountsOnlyInAFight(t *testing.T) {
 	}
 }
 
-func TestFightSlowsDownAndEnds(t *testing.T) {
-	var f fight
+func TestConflictSlowsDownAndEnds(t *testing.T) {
+	var f conflict
 	now, writes := time.Now(), 0
 	for range 1000 {
 		now = now.Add(10 * time.Millisecond)
@@ -82,13 +82,13 @@ func TestFightSlowsDownAndEnds(t *testing.T) {
 			writes++
 		}
 	}
-	if !f.raging() || writes < fightRounds || writes > fightRounds+5 {
+	if !f.active() || writes < conflictRounds || writes > conflictRounds+5 {
 		t.Fatalf("in 10 s there were %d writes, and the state is %+v", writes, f)
 	}
 	f.wrote(now)
-	f.allows(false, now.Add(calm))
-	if f.raging() {
-		t.Fatal("the fight goes on after an edit has lasted")
+	f.allows(false, now.Add(conflictWindow))
+	if f.active() {
+		t.Fatal("the conflict goes on after an edit has lasted")
 	}
 }
 
@@ -105,12 +105,18 @@ func TestConfigsHoldNoSecret(t *testing.T) {
 }
 
 // Each change here is one that only a watch can bring to light before the idle pass.
-func TestRunHearsOfChanges(t *testing.T) {
+func TestWaitHearsOfChanges(t *testing.T) {
 	h := newHost(t, files{"../elsewhere/pods": list, "README": ""})
 	h.must(os.Symlink("../elsewhere/pods", h.set.ConfDir+"/10-pods.conflist"))
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { h.Run(ctx) })
+	running.Go(func() {
+		defer h.Close()
+		for ctx.Err() == nil {
+			h.Sync(*h.host)
+			h.Wait(ctx)
+		}
+	})
 	defer running.Wait()
 	defer stop()
 
@@ -155,19 +161,5 @@ func TestAFailedWriteDoesNotWakeTheWatcher(t *testing.T) {
 	w.wait(t.Context(), limit)
 	if time.Since(began) < limit {
 		t.Fatal("our own temporary file counts as a change")
-	}
-}
-
-func TestADisplacedInstallerWritesNothing(t *testing.T) {
-	h := newHost(t, files{"10-pods.conflist": list})
-	ctx, stop := context.WithCancel(t.Context())
-	h.Displaced = func() bool {
-		stop()
-		return true
-	}
-	h.Run(ctx)
-	h.wantChain("bridge")
-	if exists(h.binaryPath()) {
-		t.Fatal("it has installed its binary")
 	}
 }

@@ -9,8 +9,8 @@ import (
 
 const markText = "istio-cni was uninstalled. While this file is here, its plugin passes all pods through.\n"
 
-// Uninstall restores the network configs and removes the credentials. Call it after Run has
-// returned, or without Run. The binary stays, since runtimes call it for DEL from the config that
+// Uninstall restores the network configs and removes the credentials. No Sync may
+// run beside it. The binary stays, since runtimes call it for DEL from the config that
 // they cached, and beside it a mark by which a stale copy of our entry passes pods through.
 func (i *Installer) Uninstall() error {
 	// Each step helps pods to start even if another has failed.
@@ -36,7 +36,7 @@ func (i *Installer) removeEntries() error {
 }
 
 // HandBack leaves our entry where Istio's installer will look for its own: in the primary config, or
-// in the copy under Istio's name. The plugin is in the chain throughout. Call it after Run has returned.
+// in the copy under Istio's name. The plugin is in the chain throughout. No Sync may run beside it.
 func (i *Installer) HandBack() error {
 	if !i.set.Chained || i.set.Owned && i.set.OwnedName == istioCopyName {
 		return nil
@@ -95,7 +95,7 @@ func (i *Installer) renameAsIstioDoes(d *directory, primary *network) error {
 	return i.applyAll(needed(append(edits, cleanup...)))
 }
 
-// retryIfChanged does for a last pass what Run's next pass does for any other.
+// retryIfChanged does for a last pass what the next Sync does for any other.
 func retryIfChanged(pass func() error) (err error) {
 	for range 5 {
 		err = pass()

@@ -3,7 +3,6 @@ package install
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"encoding/json"
 	"fmt"
 	"io/fs"
@@ -12,8 +11,8 @@ import (
 	"istio-cni/pkg/settings"
 )
 
-// A plan leaves our entry in one file and in no other.
-type plan struct {
+// An editList leaves our entry in one file and in no other.
+type editList struct {
 	// config is the file by which the runtime gets our entry, or empty if there can be none.
 	config  string
 	primary *network
@@ -26,13 +25,13 @@ type plan struct {
 	err error
 }
 
-func (i *Installer) plan(ctx context.Context, d *directory) plan {
+func (i *Installer) planEdits(host Host, d *directory) editList {
 	if !i.set.Chained {
 		return i.planStandalone(d)
 	}
 	primary, primaryErr := i.findPrimary(d)
 	if primary == nil {
-		return plan{edits: d.orphanRemovals(), err: primaryErr}
+		return editList{edits: d.orphanRemovals(), err: primaryErr}
 	}
 	config := ""
 	source := d.firstBesidesMultus()
@@ -40,12 +39,12 @@ func (i *Installer) plan(ctx context.Context, d *directory) plan {
 		// Multus keeps our entry for as long as the config that it copies has it.
 		config, primary = primary.path, source
 	}
-	noDropIn := i.whyNoDropIn(ctx, d, primary)
-	join, err := i.join(ctx, d, primary, noDropIn == "")
+	noDropIn := i.whyNoDropIn(host, d, primary)
+	join, err := i.join(host, d, primary, noDropIn == "")
 	if err != nil {
-		return plan{edits: d.orphanRemovals(), err: cmp.Or(primaryErr, err)}
+		return editList{edits: d.orphanRemovals(), err: cmp.Or(primaryErr, err)}
 	}
-	return plan{
+	return editList{
 		config:   cmp.Or(config, join.path),
 		primary:  primary,
 		noDropIn: noDropIn,
@@ -59,14 +58,14 @@ func (i *Installer) joinsThroughMultus(primary *network) bool {
 }
 
 // join returns the edit that chains our entry to the primary, in the way that the settings ask for.
-func (i *Installer) join(ctx context.Context, d *directory, primary *network, byDropIn bool) (edit, error) {
+func (i *Installer) join(host Host, d *directory, primary *network, byDropIn bool) (edit, error) {
 	switch {
 	case i.set.DropIn == settings.On:
 		join, err := i.joinByDropIn(primary)
 		if err != nil {
 			return edit{}, err
 		}
-		return join, i.checkRuntime(ctx)
+		return join, checkRuntime(host)
 	case byDropIn || len(primary.list.plugins) == 0:
 		// An empty list takes all its plugins from drop-in files, and inline we would run first.
 		return i.joinByDropIn(primary)
@@ -84,7 +83,7 @@ func (i *Installer) join(ctx context.Context, d *directory, primary *network, by
 	}
 }
 
-// joinByCopy keeps the plugins that other installers have added to our copy, or we would fight them.
+// joinByCopy keeps the plugins that other installers have added to our copy, or we would undo their work.
 func (i *Installer) joinByCopy(d *directory, primary *network, path string) (edit, error) {
 	list := primary.list.withoutOurs()
 	existing := cmp.Or(find(d.copies, path), d.copyOf(primary))
@@ -126,23 +125,23 @@ func (i *Installer) standalonePath() string {
 }
 
 // planStandalone leaves our entry in other programs' configs alone, where somebody may keep it for Multus.
-func (i *Installer) planStandalone(d *directory) plan {
+func (i *Installer) planStandalone(d *directory) editList {
 	path := i.standalonePath()
 	if n := find(d.files, path); n != nil && n.err == nil && !n.list.isStandalone() {
-		return plan{err: fmt.Errorf("%s is another plugin's config; "+
+		return editList{err: fmt.Errorf("%s is another plugin's config; "+
 			"give CNI_CONF_NAME a new name, or set CHAINED_CNI_PLUGIN=true", path)}
 	}
 	entry := i.entry
 	entry.CNIVersion = "0.3.1"
 	data, err := json.MarshalIndent(entry, "", "  ")
 	if err != nil {
-		return plan{err: err}
+		return editList{err: err}
 	}
 	if filepath.Ext(path) == listExt {
 		data = wrap(data, entry.Name, entry.CNIVersion)
 	}
 	edits := []edit{{path: path, data: data, mode: i.fileMode(0o600)}}
-	return plan{config: path, noDropIn: "it needs CHAINED_CNI_PLUGIN=true", edits: append(edits, d.shadowRemovals()...)}
+	return editList{config: path, noDropIn: "it needs CHAINED_CNI_PLUGIN=true", edits: append(edits, d.shadowRemovals()...)}
 }
 
 func (i *Installer) inlineEntry() []byte {

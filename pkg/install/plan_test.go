@@ -98,7 +98,7 @@ func TestEachMoveKeepsThePluginInTheChain(t *testing.T) {
 			for step := 0; ; step++ {
 				d, err := h.readDirectory()
 				h.must(err)
-				plan := h.plan(t.Context(), d)
+				plan := h.planEdits(*h.host, d)
 				h.must(plan.err)
 				edits := needed(plan.edits)
 				if len(edits) == 0 {

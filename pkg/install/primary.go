@@ -27,7 +27,7 @@ func (i *Installer) findPrimary(d *directory) (*network, error) {
 	}
 	// A copy or a drop-in file of the first network must outlast the break.
 	keepsFiles := i.set.Owned || i.set.DropIn == settings.On || len(d.dropIns) > 0 || d.copyOf(first) != nil
-	mayBeHalfWritten := time.Since(first.modified) <= calm
+	mayBeHalfWritten := time.Since(first.modified) <= conflictWindow
 	if keepsFiles || mayBeHalfWritten {
 		return nil, first.err
 	}

@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
@@ -30,6 +31,8 @@ const istioSocket = "log.sock"
 
 // CleanNode takes the plugin out of the chain, and removes what an agent has left. It can be run again.
 func CleanNode(ctx context.Context, set *settings.Settings, log *slog.Logger) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
 	sockets := []string{agentapi.SocketPath(set.RunDir), filepath.Join(set.RunDir, istioSocket)}
 	if at := slices.IndexFunc(sockets, netns.IsListening); at >= 0 {
 		return fmt.Errorf("an agent is running on this node, at %s; delete its DaemonSet first", sockets[at])
@@ -77,7 +80,7 @@ func cleanKernel(ctx context.Context, set *settings.Settings, log *slog.Logger) 
 	defer own.Close()
 
 	backend, _ := redirect.Choose(ctx, set.Backend, host)
-	pods := survey{backend: backend, release: set.ReleaseOnUninstall}
+	pods := podSearch{backend: backend, release: set.ReleaseOnUninstall}
 	sandbox.NewFinder(own, host).Each(func(ns *netns.NS) { pods.visit(ctx, ns) })
 	if pods.err != nil {
 		return pods.err
@@ -96,8 +99,8 @@ func cleanKernel(ctx context.Context, set *settings.Settings, log *slog.Logger) 
 	return rule.Remove(ctx)
 }
 
-// A survey finds the sandboxes that have ambient rules.
-type survey struct {
+// A podSearch finds the sandboxes that have ambient rules.
+type podSearch struct {
 	backend rules.Backend
 	release bool
 
@@ -107,7 +110,7 @@ type survey struct {
 	err      error
 }
 
-func (s *survey) visit(ctx context.Context, ns *netns.NS) {
+func (s *podSearch) visit(ctx context.Context, ns *netns.NS) {
 	pod := redirect.Pod{NS: ns, Backend: s.backend}
 	defer pod.Close()
 	isEnrolled, err := pod.HasAmbientRouting()
@@ -124,7 +127,7 @@ func (s *survey) visit(ctx context.Context, ns *netns.NS) {
 	s.err = errors.Join(s.err, err)
 }
 
-func (s *survey) forgetOthers(records record.Store) {
+func (s *podSearch) forgetOthers(records record.Store) {
 	for _, uid := range records.UIDs() {
 		records.RemoveUnless(uid, func(r *record.Record) bool { return slices.Contains(s.enrolled, r.NS) })
 	}

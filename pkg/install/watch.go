@@ -16,28 +16,28 @@ const settleTime = 5 * time.Millisecond
 // disk would be tried again without a pause.
 var temporaryName = regexp.MustCompile(`^\.[^.].*[0-9]$`)
 
-// A watcher waits for files to change. Without inotify it is blind, and only waits out its time.
+// A watcher waits for files to change. Without inotify it only waits out its time.
 type watcher struct {
 	inotify *fsnotify.Watcher
 }
 
-// newWatcher returns a blind watcher beside an error.
+// newWatcher returns a watcher that only polls beside an error.
 func newWatcher() (watcher, error) {
 	inotify, err := fsnotify.NewBufferedWatcher(256)
 	return watcher{inotify}, err
 }
 
-func (w watcher) blind() bool { return w.inotify == nil }
+func (w watcher) isPolling() bool { return w.inotify == nil }
 
 func (w watcher) close() {
-	if !w.blind() {
+	if !w.isPolling() {
 		_ = w.inotify.Close()
 	}
 }
 
 // add watches those of the paths that exist. Call it before each pass, since they come and go.
 func (w watcher) add(paths []string) {
-	if w.blind() {
+	if w.isPolling() {
 		return
 	}
 	for _, path := range paths {
@@ -49,7 +49,7 @@ func (w watcher) add(paths []string) {
 func (w watcher) wait(ctx context.Context, limit time.Duration) {
 	var events <-chan fsnotify.Event
 	var overflows <-chan error
-	if !w.blind() {
+	if !w.isPolling() {
 		events, overflows = w.inotify.Events, w.inotify.Errors
 	}
 	deadline := time.After(limit)

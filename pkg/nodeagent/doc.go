@@ -1,23 +1,16 @@
-// Package nodeagent is the program that runs on each node. It brings each pod to its plan, and reports
-// the outcome.
+// Package nodeagent is the program that runs on each node. It keeps each pod as planned, and reports the outcome.
 //
-// Everything that can matter to a pod wakes it: the plugin, the API server, the kernel, ztunnel and the
-// sweep. Each ends in reconciler.converge, which takes the steps that decide.Next asks for. Work is
-// serial for a pod and parallel across pods.
+// It has five parts. agent.go makes each with its dependencies, and none reaches through another.
 //
-// The parts, in the order in which an ADD meets them:
+//	lifecycle   The agent's phase, its start and its exit     lifecycle.go, phase.go, workers.go, exit.go
+//	queue       When each pod is synced, and how many at once  queue.go
+//	reconciler  The pods, and all of their state               reconciler.go, admit.go, pod.go, plan.go, actions.go
+//	reporter    The log, Events, metrics and the history       reporter.go, gaps.go, metrics.go
+//	server      The plugin's socket, the NRI gate and HTTP     server.go, gate.go, http.go
 //
-//	server      answers the plugin, and the NRI gate        server.go, verbs.go, gate.go
-//	podTable    holds each pod, and its lock                pods.go
-//	planner     says what a pod should have                 plan.go
-//	reconciler  finds the sandbox, and takes the steps      reconciler.go, actions.go
-//	reporter    logs, Events, the annotation, the history   reporter.go
+// The reconciler has two main entries. The server calls admit while the runtime waits for an answer, and the
+// queue calls sync for everything else. Both end in converge, which takes the steps that decide.Next asks for.
+// Work is serial for one pod, and parallel across pods.
 //
-// Beside them:
-//
-//	scheduler   runs the pods that have been woken          scheduler.go, sweep.go
-//	probeRule   the node's rule for health probes           probes.go
-//	operator    status, explain, report, bundle, doctor     operator.go, examine.go
-//	health      /healthz and /readyz                        health.go
-//	agent       wires them up, starts and stops             agent.go, start.go, exit.go
+// docs/architecture.md follows one ADD, and gives the order of the locks and of the timeouts.
 package nodeagent

@@ -2,6 +2,7 @@ package nodeagent
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -28,54 +29,55 @@ var gapCauses = []cause{
 	causeMissed, cause(rules.Missing), cause(rules.Changed), cause(rules.Routes), cause(rules.Foreign),
 }
 
-// wrote tells the operator of a write that was more than the agent's ordinary work.
-func (r *reporter) wrote(p *pod, plan plan, repair decide.Repair, drift rules.Drift, err error) {
-	if repair == decide.Missed && plan.Mode == mesh.Sidecar {
-		r.metrics.countRepair(settings.RepairInPlace, err)
-	}
-	why := cause(drift)
-	if repair == decide.Missed {
+// reportWrite tells the operator of a write that was more than the agent's ordinary work.
+func (r *reporter) reportWrite(now *outcome) {
+	w, name := now.write, now.pod.String()
+	why := cause(w.drift)
+	if w.repair == decide.Missed {
 		why = causeMissed
 	}
-	if repair == decide.Missed || repair == decide.Healed {
-		gap := r.gap(p, why)
-		r.history.Lost(historyPod(p), gap)
-		if err == nil {
-			r.metrics.countGap(why, time.Since(gap.Noticed))
+	if w.repair == decide.Missed && now.status.Mode == mesh.Sidecar {
+		r.repairTried(settings.RepairInPlace, w.err)
+	}
+	if w.repair == decide.Missed || w.repair == decide.Healed {
+		gap := r.newGap(now, why)
+		r.history.Lost(history.Pod(now.pod), gap)
+		if w.err == nil {
+			r.metrics.gapSeconds.WithLabelValues(string(why)).Observe(time.Since(gap.Noticed).Seconds())
 		}
 	}
-	if err != nil {
+	if w.err != nil {
 		return
 	}
 
-	switch repair {
+	switch w.repair {
 	case decide.Takeover:
-		r.log.Info("took over the pod's rules", "pod", p.name(), "backend", p.slot.Current.Kernel.State().Backend)
-		r.metrics.countCause(causeTakeover)
+		r.log.Info("took over the pod's rules", "pod", name, "backend", now.backend)
+		r.metrics.countRepair(causeTakeover)
 	case decide.Missed:
-		r.log.Warn("pod repaired", "pod", p.name(), "cause", why)
-		r.event(p, reasonRepaired, "The pod was running without its capture rules, so its traffic bypassed the mesh "+
-			"until now. It has them now.")
+		r.log.Warn("pod repaired", "pod", name, "cause", why)
+		r.metrics.countRepair(why)
+		r.event(now.pod, reasonRepaired, "The pod was running without its capture rules, so its traffic bypassed the "+
+			"mesh until now. It has them now.")
 	case decide.Healed:
-		r.log.Warn("pod healed", "pod", p.name(), "cause", why)
-		r.event(p, reasonHealed, fmt.Sprintf("Something altered the pod's capture rules (%s). They are restored.", why))
-	case decide.NoRepair:
+		r.log.Warn("pod healed", "pod", name, "cause", why)
+		r.metrics.countRepair(why)
+		r.event(now.pod, reasonHealed, fmt.Sprintf("Something altered the pod's capture rules (%s). They are restored.", why))
 	}
 }
 
-// gap returns a gap that has just been noticed, with the latest time at which it had surely not begun.
-func (r *reporter) gap(p *pod, why cause) agentapi.Gap {
-	gap := agentapi.Gap{Cause: string(why), Noticed: cmp.Or(p.look.began, time.Now())}
-	goodAt := []time.Time{p.obj.CreationTimestamp.Time, p.capture.verifiedAt}
-	switch {
-	case why == causeMissed:
-	case p.capture.verifiedAt.IsZero():
+// newGap returns a gap that has just been noticed, with the latest time at which it had surely not begun.
+func (r *reporter) newGap(now *outcome, why cause) agentapi.Gap {
+	t := now.timing
+	gap := agentapi.Gap{Cause: string(why), Noticed: t.began}
+	goodAt := []time.Time{now.created, t.verifiedAt}
+	if why != causeMissed && t.verifiedAt.IsZero() {
 		// The agent before this one would have healed it within a sweep.
 		goodAt = append(goodAt, r.history.Predecessor().Add(-sweepInterval))
-	case p.look.alarm != nil:
-		gap.Noticed = p.look.alarm.rang
-		if p.slot.Current.Kernel.State().Watched {
-			goodAt = append(goodAt, p.look.alarm.quietUntil)
+	} else if why != causeMissed && t.kernelEventAt != nil {
+		gap.Noticed = *t.kernelEventAt
+		if t.watched {
+			goodAt = append(goodAt, r.history.RunningBefore(*t.kernelEventAt))
 		}
 	}
 	gap.LastGood = slices.MaxFunc(goodAt, time.Time.Compare)
@@ -85,31 +87,30 @@ func (r *reporter) gap(p *pod, why cause) agentapi.Gap {
 	return gap
 }
 
-// recordOutcome keeps the history in step with a pod's state.
-func (r *reporter) recordOutcome(p *pod, o outcome) {
-	isRunning := p.slot.Current != nil && !o.facts.Trigger.Admits()
+// recordHistory keeps the history in step with a pod's state.
+func (r *reporter) recordHistory(now *outcome) {
+	if now.unverifiable {
+		return
+	}
+	state, isRunning := now.status.State, now.hasSandbox && !now.trigger.Admits()
 	switch {
-	case p.unlisted && o.facts.Drift == rules.Changed && p.slot.Current.Capture() == rules.Capture{}:
-		// There was nothing to compare its rules with.
-	case o.plan.Mode == mesh.None:
-		r.history.Left(p.uid, time.Now())
-	case o.State == agentapi.Uncaptured && !o.Passing && isRunning:
-		r.history.Lost(historyPod(p), r.gap(p, cmp.Or(causeOfFailure(p, o), causeMissed)))
-	case o.rulesInPlace() && o.State != agentapi.Uncaptured && o.State != agentapi.Unknown:
-		r.history.Captured(historyPod(p), time.Now())
+	case now.status.Mode == mesh.None:
+		r.history.Left(now.pod.UID, time.Now())
+	case state == agentapi.Uncaptured && !now.transient && isRunning:
+		why := causeMissed
+		if now.kernelErr != nil && !now.timing.verifiedAt.IsZero() {
+			why = cause(cmp.Or(now.drift, rules.Changed))
+		}
+		r.history.Lost(history.Pod(now.pod), r.newGap(now, why))
+	case now.rulesInPlace && state != agentapi.Uncaptured && state != agentapi.Unknown:
+		r.history.Captured(history.Pod(now.pod), time.Now())
 	}
 }
 
-// causeOfFailure is empty for a pod that has never been captured.
-func causeOfFailure(p *pod, o outcome) cause {
-	if o.facts.KernelErr == nil || p.capture.verifiedAt.IsZero() {
-		return ""
-	}
-	return cause(cmp.Or(o.facts.Drift, rules.Changed))
-}
+func (r *reporter) sandboxEnded(uid string) { r.history.Left(uid, time.Now()) }
 
-func (r *reporter) sandboxEnded(p *pod) { r.history.Left(p.uid, time.Now()) }
+// presentUIDs lists the pods that the history takes to be on the node.
+func (r *reporter) presentUIDs() []string { return r.history.Present() }
 
-func historyPod(p *pod) history.Pod {
-	return history.Pod{Namespace: p.obj.Namespace, Name: p.obj.Name, UID: p.uid}
-}
+// keepHistory saves the history until ctx is done.
+func (r *reporter) keepHistory(ctx context.Context) { r.history.Run(ctx, r.log) }

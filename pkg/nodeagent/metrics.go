@@ -1,17 +1,18 @@
 package nodeagent
 
 import (
+	"net/http"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/nri"
-	"istio-cni/pkg/settings"
 )
 
 // metrics are listed in docs/reference.md, and a test keeps that true.
@@ -63,8 +64,14 @@ func newMetrics() *metrics {
 	return m
 }
 
-// watch adds the metrics that are read from the agent's parts at each scrape.
-func (m *metrics) watch(a *agent) {
+func (m *metrics) handler() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true}))
+	return mux
+}
+
+// addGauges adds the metrics that are read from the agent's parts at each scrape.
+func (m *metrics) addGauges(l *lifecycle) {
 	with := promauto.With(m.registry)
 	gauge := func(name, help string, value func() int) {
 		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
@@ -78,32 +85,32 @@ func (m *metrics) watch(a *agent) {
 		})
 	}
 
-	set, reporter := a.node.set, a.reconciler.reporter
-	m.registry.MustRegister(podCollector{a.pods})
+	set := l.set
+	m.registry.MustRegister(podCollector{l.reconciler})
 	with.NewGauge(prometheus.GaugeOpts{
 		Name:        "istio_cni_info",
 		Help:        "Always 1.",
-		ConstLabels: prometheus.Labels{"node": set.Node, "version": agentapi.Version, "backend": string(a.node.backend)},
+		ConstLabels: prometheus.Labels{"node": set.Node, "version": agentapi.Version, "backend": string(l.machine.Backend)},
 	}).Set(1)
-	flag("istio_cni_install_ready", "1 if the agent is ready.", func() bool { return a.health.unready() == nil })
-	flag("istio_cni_api_connected", "1 if the agent is watching the API server.", a.reconciler.cache.Connected)
+	flag("istio_cni_install_ready", "1 if the agent is ready.", func() bool { return l.health.WhyUnready() == nil })
+	flag("istio_cni_api_connected", "1 if the agent is watching the API server.", l.cache.Connected)
 	gauge("istio_cni_last_progress_timestamp_seconds", "When the agent's work last moved.", func() int {
-		return int(a.health.progress().Unix())
+		return int(l.queue.lastProgress().Unix())
 	})
 	gauge("istio_cni_pending_writes", "Annotations and Events that wait for the API server.", func() int {
-		return reporter.patches.Len() + reporter.events.Len()
+		return l.reconciler.pendingPatches() + l.reporter.pendingEvents()
 	})
 	if set.Mesh.Ambient {
-		gauge("ztunnel_connected", "Connections from ztunnel.", a.ztunnel.Connections)
+		gauge("ztunnel_connected", "Connections from ztunnel.", l.ztunnel.Connections)
 		flag("istio_cni_probe_rule_ok", "1 if the node's probe rule is in place.", func() bool {
-			return a.probes.problem() == nil
+			return l.probes.Problem() == nil
 		})
 	}
-	m.registry.MustRegister(gateCollector{a.gate})
+	m.registry.MustRegister(gateCollector{l.gate})
 }
 
-// countRequest uses the HTTP codes of Istio's metric.
-func (m *metrics) countRequest(reply agentapi.Reply, took time.Duration) {
+// countAdd uses the HTTP codes of Istio's metric.
+func (m *metrics) countAdd(reply agentapi.Reply, took time.Duration) {
 	code := "500"
 	switch {
 	case reply.Error == "":
@@ -115,24 +122,7 @@ func (m *metrics) countRequest(reply agentapi.Reply, took time.Duration) {
 	m.addSeconds.Observe(took.Seconds())
 }
 
-func (m *metrics) countRepair(mode settings.RepairMode, err error) {
-	result := "success"
-	if err != nil {
-		result = "fail"
-	}
-	m.repairedPods.WithLabelValues(string(mode), result).Inc()
-}
-
-func (m *metrics) countSkippedRepair(mode settings.RepairMode) {
-	m.repairedPods.WithLabelValues(string(mode), "skip").Inc()
-}
-
-func (m *metrics) countCause(why cause) { m.repairs.WithLabelValues(string(why)).Inc() }
-
-func (m *metrics) countGap(why cause, length time.Duration) {
-	m.countCause(why)
-	m.gapSeconds.WithLabelValues(string(why)).Observe(length.Seconds())
-}
+func (m *metrics) countRepair(why cause) { m.repairs.WithLabelValues(string(why)).Inc() }
 
 // A gateCollector has no series on a node whose runtime has no NRI socket, so that no alert fires there.
 type gateCollector struct{ gate *nri.Gate }
@@ -151,7 +141,7 @@ func (c gateCollector) Collect(out chan<- prometheus.Metric) {
 }
 
 // A podCollector counts the pods by their last outcomes.
-type podCollector struct{ pods *podTable }
+type podCollector struct{ pods *reconciler }
 
 var (
 	podsDesc      = prometheus.NewDesc("istio_cni_pods", "Pods on the node.", []string{"mode", "state"}, nil)
@@ -174,8 +164,7 @@ func (c podCollector) Collect(out chan<- prometheus.Metric) {
 		{mesh.Ambient, agentapi.Unserved}:   0,
 	}
 	var contested float64
-	for _, p := range c.pods.all() {
-		last := p.published.Load()
+	for _, last := range c.pods.lastOutcomes() {
 		if last.status.State != "" {
 			counts[kind{last.status.Mode, last.status.State}]++
 		}

@@ -18,13 +18,13 @@ import (
 func (r *rig) loseServer(status int) {
 	r.cluster.AnswerReads(status)
 	r.cluster.BreakWatches(true)
-	kubetest.Eventually(r.t, "the cache is cut off", func() bool { return !r.reconciler.cache.Connected() })
+	kubetest.Eventually(r.t, "the cache is cut off", func() bool { return !r.cache.Connected() })
 }
 
 func (r *rig) regainServer() {
 	r.cluster.AnswerReads(0)
 	r.cluster.BreakWatches(false)
-	kubetest.Eventually(r.t, "the cache is fresh", r.reconciler.cache.Fresh)
+	kubetest.Eventually(r.t, "the cache is fresh", r.cache.Fresh)
 }
 
 func TestABusyServerIsNotAway(t *testing.T) {
@@ -32,10 +32,10 @@ func TestABusyServerIsNotAway(t *testing.T) {
 	r.putPod("", nil)
 	r.loseServer(http.StatusTooManyRequests)
 	c := r.newCall(agentapi.Add, "a")
-	if reply := r.server.answer(t.Context(), c); reply.Error == "" {
+	if reply := r.answer(c); reply.Error == "" {
 		t.Error("a stale cache has let the pod start outside the mesh")
 	}
-	if (gateAgent{server: r.server}).KnowsEnough(nri.Sandbox{Sandbox: c.Sandbox}) {
+	if r.gate.Agent.IsKnownSafe(nri.Sandbox{Sandbox: c.sandbox}) {
 		t.Error("the gate would let it start")
 	}
 }
@@ -51,9 +51,9 @@ func TestAPodThatAStaleCacheLeftOutHasAGap(t *testing.T) {
 			}
 			r.call(agentapi.Add, "a")
 			r.regainServer()
-			r.look()
+			r.sync()
 			r.putPod("ambient", nil)
-			r.look()
+			r.sync()
 			r.expectState(agentapi.Captured)
 			if got := r.ask(agentapi.Report).History.Pods[0].Gaps; len(got) != gaps {
 				t.Errorf("the gaps are %+v", got)
@@ -70,13 +70,13 @@ func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			r.putPod("", nil)
-			set := *r.node.set
+			set := *r.set
 			set.Namespace, set.PodName = "shop", "cart"
 			r.cluster.Put("/apis/apps/v1/namespaces/shop/daemonsets/istio-cni-node", object{})
-			successor := &successorWatch{api: r.api, cache: r.reconciler.cache, set: &set}
-			must(t, successor.ask(t.Context()))
+			successor := &deployment{api: r.api, cache: r.cache, set: &set}
+			must(t, successor.readDaemonSet(t.Context()))
 
-			cache := r.reconciler.cache
+			cache := r.cache
 			if c.podDeleted {
 				r.cluster.Put(podPath, nil)
 				kubetest.Eventually(t, "the pod has gone", func() bool { return cache.Pod(podUID) == nil })
@@ -84,8 +84,8 @@ func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
 			r.loseServer(http.StatusUnauthorized)
 			kubetest.Eventually(t, "the refusal is known", cache.HeardAllPods)
 			kubetest.Eventually(t, "the departure is right", func() bool {
-				must(t, successor.ask(t.Context()))
-				got, _ := decide.Exit(successor.facts)
+				must(t, successor.readDaemonSet(t.Context()))
+				got, _ := decide.Exit(successor.exit)
 				return got == c.want
 			})
 		})
@@ -94,9 +94,7 @@ func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
 
 func TestARuntimeClassThatCannotBeReadShowsUntilItIs(t *testing.T) {
 	r := newRig(t)
-	life := newGroup(t.Context())
-	t.Cleanup(life.stop)
-	life.run(r.reconciler.runtimes.run)
+	r.background.run(r.reconciler.readRuntimeClasses)
 	r.cluster.Put("/apis/node.k8s.io/v1/runtimeclasses/secure", object{"handler": "runsc"})
 	r.cluster.AnswerReads(http.StatusServiceUnavailable)
 	r.cluster.Put(podPath, object{
@@ -105,7 +103,7 @@ func TestARuntimeClassThatCannotBeReadShowsUntilItIs(t *testing.T) {
 		},
 		"spec": object{"nodeName": "node", "runtimeClassName": "secure"},
 	})
-	kubetest.Eventually(t, "the pod is cached", func() bool { return r.reconciler.cache.Pod(podUID) != nil })
+	kubetest.Eventually(t, "the pod is cached", func() bool { return r.cache.Pod(podUID) != nil })
 	r.call(agentapi.Add, "a")
 	if caveats := r.expectState(agentapi.Captured).Caveats; !strings.Contains(strings.Join(caveats, ""), "secure") {
 		t.Errorf("the caveats are %q", caveats)
@@ -123,21 +121,21 @@ func TestARecordOutlivesACacheThatHasNotHeardOfItsPod(t *testing.T) {
 			if isCutOff {
 				r.loseServer(http.StatusServiceUnavailable)
 			}
-			records := r.dispatcher.sandboxes.Records
+			records := r.reconciler.sandboxes.Records
 			// A file's time lags the clock by up to a tick.
 			time.Sleep(20 * time.Millisecond)
 			must(t, records.Save(podUID, record.Record{Sidecar: &rules.Sidecar{}}))
-			r.look()
+			r.sync()
 			if len(records.UIDs()) != 1 {
 				t.Fatal("the record of a pod that may be alive is gone")
 			}
 
 			r.regainServer()
 			r.putPod("", sidecar(""))
-			r.look()
+			r.sync()
 			r.cluster.Put(podPath, nil)
 			kubetest.Eventually(t, "the deleted pod's record is gone", func() bool {
-				r.look()
+				r.sync()
 				return len(records.UIDs()) == 0
 			})
 		})

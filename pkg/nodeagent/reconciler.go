@@ -3,84 +3,145 @@ package nodeagent
 import (
 	"context"
 	"errors"
-	"net/netip"
-	"slices"
-	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/inspect"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/nodeagent/zds"
 	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/sandbox/record"
 	"istio-cni/pkg/settings"
 )
 
-// A reconciler brings one pod at a time to its plan. Its methods need the pod's lock.
-type reconciler struct {
-	planner
-	*actions
-	cache    *kube.Cache
-	repair   settings.Repair
-	runtimes *runtimeClasses
-	starts   *startCounter
-	// seesProcesses says that the host's /proc is mounted.
-	seesProcesses bool
-	wakeIn        func(uid string, delay time.Duration)
+// syncTimeout bounds all that one sync does.
+const syncTimeout = time.Minute
 
-	// listed is set once the API server has listed the pods and namespaces.
-	listed atomic.Bool
+// The reconciler owns the pods, and brings each to its plan. A method that takes a *pod needs that pod's lock.
+type reconciler struct {
+	set       *settings.Settings
+	api       *kube.Client
+	cache     *kube.Cache
+	runtimes  *kube.RuntimeClasses
+	sandboxes *sandbox.Registry
+	ztunnel   ztunnel
+	// probes is nil with ambient mode off, when no step needs it.
+	probes   *probeRule
+	queue    *queue
+	reporter *reporter
+	calls    *pluginCalls
+	machine  inspect.Machine
+
+	pods *podTable
+	// patches holds the changes to pods that wait for the API server.
+	patches *kube.Outbox
+	// largeWrites admits a few large captures at a time.
+	largeWrites *semaphore.Weighted
 }
 
-// An outcome is where converge left a pod, and how it got there.
-type outcome struct {
-	decide.Step
+func newReconciler(
+	env environment, cache *kube.Cache, queue *queue, reporter *reporter, probes *probeRule, calls *pluginCalls,
+) *reconciler {
+	sandboxes := &sandbox.Registry{Log: env.log, Records: record.In(env.set.RunDir), Finder: env.finder}
+	return &reconciler{
+		set:         env.set,
+		api:         env.api,
+		cache:       cache,
+		runtimes:    env.api.NewRuntimeClasses(),
+		sandboxes:   sandboxes,
+		ztunnel:     env.ztunnel,
+		probes:      probes,
+		queue:       queue,
+		reporter:    reporter,
+		calls:       calls,
+		machine:     env.machine,
+		pods:        &podTable{sandboxes: sandboxes, kernel: env.kernel, queue: queue, byUID: map[string]*pod{}},
+		patches:     kube.NewOutbox(env.log),
+		largeWrites: semaphore.NewWeighted(largeCapturesAtOnce),
+	}
+}
+
+// A pass is one run of converge for one pod: why it runs, and what it has found so far.
+type pass struct {
 	plan  plan
 	facts decide.Facts
+	// newSandbox says that the runtime has just made the sandbox, so that it cannot have rules yet.
+	newSandbox bool
+	timing     timing
+
+	// These are its results.
+	step decide.Step
+	// write is nil unless the rules had to be compared with the plan in order to be written.
+	write *write
+	// removedRules says that the pod had rules, which have been taken out.
+	removedRules bool
 }
 
-// rulesInPlace reports that the kernel has just been seen to hold the plan's rules.
-func (o outcome) rulesInPlace() bool {
-	return o.facts.Done&decide.Write != 0 && o.facts.KernelErr == nil
+func newPass(p *pod, plan plan, trigger decide.Trigger) *pass {
+	return &pass{
+		plan:   plan,
+		facts:  decide.Facts{Trigger: trigger, Mode: plan.Mode, PlanErr: plan.err},
+		timing: timing{began: time.Now(), verifiedAt: p.capture.verifiedAt},
+	}
 }
 
-// reconcile brings a pod up to date, and reports the outcome. Whatever fails is tried again by the next sweep.
-func (r *reconciler) reconcile(ctx context.Context, p *pod, trigger decide.Trigger) {
-	if !r.listed.Load() {
-		r.healFromRecord(ctx, p)
+// sync brings one pod up to date, for any reason but a request of the runtime's. The sweep repeats what fails.
+func (r *reconciler) sync(ctx context.Context, uid string) {
+	p := r.pods.lockOrWake(uid)
+	if p == nil {
 		return
 	}
-	switch isKnown := r.refresh(p); {
-	case !isKnown && p.obj != nil:
-		// Its namespace's own event will bring it back.
+	defer r.pods.unlock(p)
+	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
+	defer cancel()
+
+	began, kernelEventAt := time.Now(), p.kernelEventAt.Swap(nil)
+	r.syncLocked(ctx, p, decide.Background, kernelEventAt)
+	if kernelEventAt != nil {
+		pause := p.capture.limiter.Synced(time.Now(), time.Since(began))
+		p.pausedUntil.Store(new(time.Now().Add(pause)))
+	}
+}
+
+func (r *reconciler) syncLocked(ctx context.Context, p *pod, trigger decide.Trigger, kernelEventAt *time.Time) {
+	isKnown := r.cache.HasListed() && r.refresh(p)
+	switch {
+	case isKnown && p.obj.Finished():
+		r.endSandbox(ctx, p)
+		finished := newPass(p, r.planOf(p), trigger)
+		finished.step = decide.Step{State: agentapi.Waiting}
+		r.publish(p, finished)
+		r.repairFailedValidation(p)
 		return
-	case !isKnown && (p.wasCached || r.cache.Covers(p.slot.RecordedAt())):
-		p.slot.End(ctx)
-		r.reporter.forget(p)
-		return
-	case !isKnown:
-		// The plugin, working alone, has recorded a pod that the cache has yet to hear of.
-		r.healFromRecord(ctx, p)
-		return
-	case p.obj.Finished():
-		p.slot.End(ctx)
-		r.reporter.report(p, outcome{Step: decide.Step{State: agentapi.Waiting}, plan: r.of(p)})
-	default:
+	case isKnown:
 		r.locate(ctx, p, trigger)
-		r.starts.observe(p, trigger)
-		r.reporter.report(p, r.converge(ctx, p, trigger))
+		r.calls.observe(p, trigger)
+	case p.obj != nil && !p.fromRecord:
+		// Its namespace's own event will wake it again.
+		return
+	case r.cache.HasListed() && (p.wasCached || r.cache.Covers(p.slot.RecordedAt())):
+		r.forget(ctx, p)
+		return
+	case !r.loadFromRecord(ctx, p):
+		return
 	}
-	r.reporter.repairBroken(p, r.repair)
+
+	current := newPass(p, r.planOf(p), trigger)
+	current.timing.kernelEventAt = kernelEventAt
+	r.converge(ctx, p, current)
+	r.publish(p, current)
+	r.repairFailedValidation(p)
 }
 
 // refresh takes the pod and its namespace from the cache, and reports whether both are known.
 func (r *reconciler) refresh(p *pod) bool {
-	p.obj, p.unlisted = r.cache.Pod(p.uid), false
+	p.obj, p.fromRecord = r.cache.Pod(p.uid), false
 	if p.obj == nil {
 		return false
 	}
@@ -91,117 +152,90 @@ func (r *reconciler) refresh(p *pod) bool {
 	return p.namespace != nil
 }
 
-// healFromRecord keeps an enrolled sandbox captured, and changes nothing else.
-func (r *reconciler) healFromRecord(ctx context.Context, p *pod) {
-	p.slot.Locate(ctx, sandbox.Subject{}, sandbox.RecordOnly)
-	box := p.slot.Current
-	if box == nil || box.Guessed || box.Sidecar == nil && (!box.Ambient || !r.settings.Ambient) {
-		return
+// loadFromRecord makes up a pod that the cache has yet to hear of, so that it can be healed without the API
+// server. It reports whether the pod has an enrolled sandbox.
+func (r *reconciler) loadFromRecord(ctx context.Context, p *pod) bool {
+	r.noteSandboxChange(ctx, p, p.slot.Locate(ctx, sandbox.Subject{}, sandbox.RecordOnly))
+	box := p.slot.Current()
+	if box == nil || box.Guessed || box.Sidecar == nil && (!box.Ambient || !r.set.Mesh.Ambient) {
+		return false
 	}
 	meta := metav1.ObjectMeta{Namespace: box.Namespace, Name: box.Name, UID: types.UID(p.uid)}
-	p.obj, p.unlisted = &kube.Pod{ObjectMeta: meta}, true
-	r.reporter.report(p, r.converge(ctx, p, decide.Background))
+	p.obj, p.fromRecord = &kube.Pod{ObjectMeta: meta}, true
+	return true
 }
 
-func (r *reconciler) subject(p *pod) sandbox.Subject {
-	return sandbox.Subject{
-		Namespace:   p.obj.Namespace,
-		Name:        p.obj.Name,
-		IPs:         p.obj.IPs(),
-		CgroupNames: p.obj.CgroupNames,
-	}
-}
-
-func (r *reconciler) locate(ctx context.Context, p *pod, trigger decide.Trigger) {
-	plan, subject := r.of(p), r.subject(p)
-	// A sidecar pod whose validation has failed may have no process left.
-	mayGuess := plan.Capture.Sidecar != nil && trigger != decide.Start && p.obj.DeletionTimestamp == nil
-	if mayGuess && p.slot.Current == nil && failedValidation(r.repair, p.obj) {
-		subject.GuessIPs, subject.GuessFor = uncontested(r.cache, p.obj), plan.Capture
-	}
-
-	effort := sandbox.RecordOnly
-	switch {
-	case p.obj.Spec.HostNetwork:
-		return
-	case trigger == decide.Start:
-		// Even a pod outside the mesh may have been in it before we started.
-		effort = sandbox.SearchLastScan
-	case plan.Mode != mesh.None || isAnnotated(p.obj):
-		effort = sandbox.Search
-	}
-	p.slot.Locate(ctx, subject, effort)
+// forget drops all that is held for a deleted pod. Its Events still go out.
+func (r *reconciler) forget(ctx context.Context, p *pod) {
+	r.endSandbox(ctx, p)
+	r.patches.Cancel(annotationKey(p))
+	r.patches.Cancel(repairKey(p))
+	r.reporter.forget(p.uid)
 }
 
 // converge takes the steps that decide.Next asks for, until there is none left.
-func (r *reconciler) converge(ctx context.Context, p *pod, trigger decide.Trigger) outcome {
-	plan := r.of(p)
-	if p.capture.unconfirmed && plan.Mode == mesh.None {
+func (r *reconciler) converge(ctx context.Context, p *pod, current *pass) {
+	if p.capture.startedOnStaleLabels && current.plan.Mode == mesh.None {
 		r.confirmOutside(p)
 	}
-	facts := decide.Facts{
-		Trigger:  trigger,
-		Node:     decide.NodeFacts{Ambient: r.settings.Ambient, SeesProcesses: r.seesProcesses},
-		Pod:      r.podFacts(p),
-		Mode:     plan.Mode,
-		PlanErr:  plan.err,
-		ProbeErr: p.capture.probeErr,
-	}
-	if p.slot.Current != nil {
-		facts.Sandbox = &decide.SandboxFacts{Doubtful: plan.Mode != mesh.None && p.slot.Doubtful()}
-	}
+	r.gatherFacts(p, &current.facts)
 	for {
-		r.updateFacts(p, &facts)
-		step := decide.Next(facts)
-		if step.Do == 0 {
-			if step.RetryIn > 0 {
-				r.wakeIn(p.uid, step.RetryIn)
-			}
-			return outcome{step, plan, facts}
+		r.updateFacts(p, &current.facts)
+		current.step = decide.Next(current.facts)
+		if current.step.Do == 0 {
+			break
 		}
-		r.take(ctx, step.Do, p, plan, &facts)
-		facts.Done |= step.Do
+		r.take(ctx, p, current)
+		current.facts.Done |= current.step.Do
+	}
+	if current.step.RetryIn > 0 {
+		r.queue.wakeAfter(p.uid, current.step.RetryIn)
 	}
 }
 
-// confirmOutside keeps looking until the cache has caught up. If the pod joins the mesh before that, it
+// confirmOutside keeps syncing until the cache has caught up. If the pod joins the mesh before that, it
 // has run uncaptured for a time that nobody knows, and that is a gap.
 func (r *reconciler) confirmOutside(p *pod) {
-	p.capture.unconfirmed = !r.cache.Fresh()
-	if p.capture.unconfirmed {
-		r.wakeIn(p.uid, time.Second)
+	p.capture.startedOnStaleLabels = !r.cache.Fresh()
+	if p.capture.startedOnStaleLabels {
+		r.queue.wakeAfter(p.uid, time.Second)
 	}
 }
 
-func (r *reconciler) podFacts(p *pod) decide.PodFacts {
-	facts := decide.PodFacts{
-		Unlisted:      p.unlisted,
+// gatherFacts fills in what no step of one pass changes.
+func (r *reconciler) gatherFacts(p *pod, facts *decide.Facts) {
+	_, annotationErr := r.patches.State(annotationKey(p))
+	facts.Node = decide.NodeFacts{Ambient: r.set.Mesh.Ambient, SeesProcesses: r.machine.Host != nil}
+	facts.ProbeErr = p.capture.probeErr
+	facts.Pod = decide.PodFacts{
+		FromRecord:    p.fromRecord,
 		HasAddress:    len(p.obj.IPs()) > 0 && !p.obj.Spec.HostNetwork,
 		Running:       p.obj.Status.Phase == "Running",
 		Deleting:      p.obj.DeletionTimestamp != nil,
 		NetAdmin:      p.obj.NetAdmin,
-		Annotated:     isAnnotated(p.obj),
-		AnnotationErr: r.reporter.annotationRefusal(p),
+		Annotated:     p.isAnnotated(),
+		AnnotationErr: annotationErr,
 	}
-	if class := p.obj.Spec.RuntimeClassName; r.runtimes.isSandboxed(class) {
-		facts.SandboxedRuntime = class
+	if isSandboxed, _ := r.runtimes.IsSandboxed(p.obj.Spec.RuntimeClassName); isSandboxed {
+		facts.Pod.SandboxedRuntime = p.obj.Spec.RuntimeClassName
 	}
-	if box := p.slot.Current; box != nil && !box.HasRules {
-		facts.MayRepair = r.repair.Mode() == settings.RepairInPlace && inRepairScope(r.repair, p.obj)
+	if ended := p.slot.EndedAt(); !ended.IsZero() {
+		facts.Pod.SandboxGone = max(time.Since(ended), time.Nanosecond)
 	}
-	if !p.slot.Ended.IsZero() {
-		facts.SandboxGone = max(time.Since(p.slot.Ended), time.Nanosecond)
+	if box := p.slot.Current(); box != nil {
+		facts.Sandbox = &decide.SandboxFacts{Doubtful: facts.Mode != mesh.None && p.slot.Doubtful()}
+		repair := r.set.Repair
+		facts.Pod.MayRepair = !box.HasRules && repair.Mode() == settings.RepairInPlace && inRepairScope(repair, p.obj)
 	}
-	return facts
 }
 
 // updateFacts reads again what any step, or ztunnel at any time, can change.
 func (r *reconciler) updateFacts(p *pod, facts *decide.Facts) {
-	if facts.Sandbox == nil {
+	box := p.slot.Current()
+	if box == nil {
 		return
 	}
-	facts.Sandbox.HasRules = p.slot.Current.HasRules
-	facts.Sandbox.Unwatched = !p.slot.Current.Kernel.State().Watched
+	facts.Sandbox.HasRules, facts.Sandbox.Unwatched = box.HasRules, !box.Kernel.State().Watched
 	if facts.Mode != mesh.Ambient {
 		return
 	}
@@ -209,7 +243,7 @@ func (r *reconciler) updateFacts(p *pod, facts *decide.Facts) {
 	facts.ZtunnelErr = r.ztunnel.Served(p.uid)
 	switch {
 	case facts.ZtunnelErr == nil:
-		facts.Ztunnel, p.capture.served = decide.ZtunnelServes, true
+		facts.Ztunnel, p.capture.wasServed = decide.ZtunnelServes, true
 	case errors.Is(facts.ZtunnelErr, zds.ErrNoZtunnel):
 		facts.Ztunnel = decide.ZtunnelAbsent
 	case errors.Is(facts.ZtunnelErr, zds.ErrPending):
@@ -219,17 +253,20 @@ func (r *reconciler) updateFacts(p *pod, facts *decide.Facts) {
 	}
 }
 
-func isAnnotated(obj *kube.Pod) bool { return obj.Annotations[annotation.Redirection] != "" }
-
-// uncontested returns the addresses in a pod's status that no other pod reports.
-func uncontested(cache *kube.Cache, obj *kube.Pod) []netip.Addr {
-	ips := obj.IPs()
-	for _, other := range cache.Pods() {
-		if other.UID == obj.UID || other.Finished() {
-			continue
+// readRuntimeClasses wakes the pods of each runtime class whose handler has been read, until ctx is done.
+func (r *reconciler) readRuntimeClasses(ctx context.Context) {
+	for class := range r.runtimes.Read(ctx) {
+		for _, obj := range r.cache.Pods() {
+			if obj.Spec.RuntimeClassName == class {
+				r.queue.wake(string(obj.UID))
+			}
 		}
-		taken := other.IPs()
-		ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool { return slices.Contains(taken, ip) })
 	}
-	return ips
+}
+
+// close closes what the pods hold, for an agent that has stopped.
+func (r *reconciler) close() {
+	for _, p := range r.pods.peekAll() {
+		p.slot.Close()
+	}
 }

@@ -5,157 +5,224 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/annotation"
-	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/settings"
 )
 
-// patience covers ztunnel's longest pause between attempts to connect.
-const patience = 15 * time.Second
+// An eventReason is the reason of a Warning event. docs/reference.md lists them.
+type eventReason string
 
-// A reporter tells the world what became of each pod. Its methods need the pod's lock, and none waits.
+const (
+	reasonNotCaptured       eventReason = "NotCaptured"
+	reasonPartlyCaptured    eventReason = "PartlyCaptured"
+	reasonRepaired          eventReason = "Repaired"
+	reasonHealed            eventReason = "Healed"
+	reasonContested         eventReason = "Contested"
+	reasonReleased          eventReason = "Released"
+	reasonAnnotationRefused eventReason = "AnnotationRefused"
+)
+
+const (
+	// transientLimit is how long a transient problem may last before it gets an Event. It covers ztunnel's
+	// longest pause between attempts to connect.
+	transientLimit = 15 * time.Second
+	// eventInterval is the least time between two Events with one reason on one pod.
+	eventInterval = time.Minute
+	// eventLife is how long the API server would have kept an Event.
+	eventLife = time.Hour
+	// flushTimeout is how long an agent that stops waits for its Events to go out.
+	flushTimeout = 500 * time.Millisecond
+)
+
+// The reporter turns outcomes into log lines, Events, metrics and history. It changes nothing else, and no
+// method that is about a pod waits. Calls about one pod must not overlap, which that pod's lock sees to.
 type reporter struct {
 	log     *slog.Logger
 	api     *kube.Client
 	metrics *metrics
 	history *history.Log
-	// patches and events are apart, so that a burst of Events holds up no annotation.
-	patches, events *kube.Outbox
-	wakeIn          func(uid string, delay time.Duration)
+	// events is apart from the reconciler's patches, so that a burst of Events holds up no annotation.
+	events *kube.Outbox
+
+	mu    sync.Mutex
+	byUID map[string]*reported
 }
 
-// told is what has been said of a pod already.
-type told struct {
-	// since is the time of the last change of state, and complained says that its problem has had its Event.
-	since      time.Time
-	complained bool
-	warnings   string
-	// events holds the time of the last one with each reason.
-	events     map[eventReason]time.Time
-	annotation annotationRequest
-	repair     bool
+// reported is what has been said about one pod already, so that it is not said again.
+type reported struct {
+	// changedAt is the last change of the pod's state, and problemSent says that its problem has had its Event.
+	changedAt   time.Time
+	problemSent bool
+	warnings    string
+	lastEvent   map[eventReason]time.Time
 }
 
-// statusOf returns the status that goes with an outcome, without the details that cost time.
-func statusOf(p *pod, o outcome) agentapi.PodStatus {
-	status := agentapi.PodStatus{
-		Namespace: p.obj.Namespace,
-		Name:      p.obj.Name,
-		UID:       p.uid,
-		Mode:      o.plan.Mode,
-		State:     o.State,
-		Reason:    o.plan.Reason,
-		Warnings:  o.plan.Warnings,
+func newReporter(env environment, m *metrics) *reporter {
+	past, err := history.Open(env.set.RunDir, time.Now())
+	if err != nil {
+		env.log.Warn("the history of gaps starts afresh", "error", err)
 	}
-	if o.Problem != nil {
-		status.Problem = oneLine(o.Problem)
+	return &reporter{
+		log:     env.log,
+		api:     env.api,
+		metrics: m,
+		history: past,
+		events:  kube.NewOutbox(env.log),
+		byUID:   map[string]*reported{},
 	}
-	if box := p.slot.Current; box != nil && o.plan.Capture.MissesIPv6(box.Addrs) {
-		setting := "AMBIENT_IPV6=true on the agent"
-		if o.plan.Mode == mesh.Sidecar {
-			setting = annotation.ProxyDualStack + "=true on its proxy"
-		}
-		status.Warnings = append(slices.Clip(status.Warnings), "its IPv6 traffic is not captured; that needs "+setting)
-	}
-	return status
 }
 
-func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
+func (r *reporter) about(uid string) *reported {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.byUID[uid] == nil {
+		r.byUID[uid] = &reported{lastEvent: map[eventReason]time.Time{}}
+	}
+	return r.byUID[uid]
+}
 
-// report publishes an outcome. It logs one line if the state changed or the runtime asked.
-func (r *reporter) report(p *pod, o outcome) {
-	if o.State == "" {
-		return
+// forget is for a pod that has been deleted.
+func (r *reporter) forget(uid string) {
+	r.history.Left(uid, time.Now())
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.byUID, uid)
+}
+
+// report says what has changed between a pod's last two outcomes.
+func (r *reporter) report(before, now *outcome) {
+	if now.write != nil {
+		r.reportWrite(now)
 	}
-	now := &published{status: statusOf(p, o), contested: p.capture.pace.Contested(time.Now())}
-	if box := p.slot.Current; box != nil {
-		now.runtimeID, now.rulesInPlace = box.RuntimeID, o.rulesInPlace()
+	r.recordHistory(now)
+	r.reportState(before, now)
+	r.reportWarnings(now)
+	if now.released {
+		r.log.Warn("pod released, since ambient mode is off", "pod", now.pod.String())
+		r.event(now.pod, reasonReleased, "Ambient mode is off on this node's agent, so the pod has left the mesh. "+
+			"Its traffic is no longer encrypted, and the mesh's policies no longer apply to it.")
 	}
-	before := p.published.Swap(now)
-	if o.State == agentapi.Outside {
-		p.capture.wasOutside = true
-	}
-	r.annotate(p, o.Annotation)
-	r.recordOutcome(p, o)
-	r.announceState(p, o, before.status, now.status)
-	r.announceWarnings(p, now.status.Warnings)
 	if now.contested && !before.contested {
-		r.log.Warn("something keeps undoing the pod's rules", "pod", p.name())
-		r.event(p, reasonContested, "Something in the pod keeps undoing its capture rules, and its traffic bypasses "+
-			"the mesh each time. Stop it, or set PROTECT_RULES=true on the agent.")
+		r.log.Warn("something keeps undoing the pod's rules", "pod", now.pod.String())
+		r.event(now.pod, reasonContested, "Something in the pod keeps undoing its capture rules, and its traffic "+
+			"bypasses the mesh each time. Stop it, or set PROTECT_RULES=true on the agent.")
 	}
 }
 
-func (r *reporter) announceState(p *pod, o outcome, before, now agentapi.PodStatus) {
-	changed := now.Mode != before.Mode || now.State != before.State || now.Problem != before.Problem
+// reportState logs one line if the state has changed or the runtime asked, and sends an Event for a problem.
+func (r *reporter) reportState(before, now *outcome) {
+	said, status := r.about(now.pod.UID), now.status
+	changed := status.Mode != before.status.Mode || status.State != before.status.State ||
+		status.Problem != before.status.Problem
 	if changed {
-		p.told.since, p.told.complained = time.Now(), false
+		said.changedAt, said.problemSent = time.Now(), false
 	}
-	trigger := o.facts.Trigger
-	asked := trigger != decide.Background && trigger != decide.Start
-	passing := o.Passing && !trigger.Admits()
+	runtimeAsked := now.trigger != decide.Background && now.trigger != decide.Start
+	isTransient := now.transient && !now.trigger.Admits()
 	// An agent that was given no view of the processes would say the same of every pod that it cannot see.
-	worthSaying := o.Problem != nil && !errors.Is(o.Problem, decide.ErrBlind) && !p.unlisted
-	complain := worthSaying && !p.told.complained && (!passing || time.Since(p.told.since) > patience)
-	if !changed && !complain && !asked {
+	hasProblem := now.problem != nil && !errors.Is(now.problem, decide.ErrNoProcesses) && !now.fromRecord
+	needsEvent := hasProblem && !said.problemSent && (!isTransient || time.Since(said.changedAt) > transientLimit)
+	if !changed && !needsEvent && !runtimeAsked {
 		return
 	}
 
 	level := slog.LevelInfo
-	isFirstSight := !asked && before.State == "" && now.State != agentapi.Captured
+	isFirstSight := !runtimeAsked && before.status.State == "" && status.State != agentapi.Captured
 	switch {
-	case complain:
+	case needsEvent:
 		level = slog.LevelWarn
-	case passing || isFirstSight:
+	case isTransient || isFirstSight:
 		level = slog.LevelDebug
 	}
-	attrs := []any{"pod", p.name(), "mode", now.Mode, "reason", now.Reason}
-	if asked {
-		attrs = append(attrs, "on", string(trigger))
+	attrs := []slog.Attr{
+		slog.String("pod", now.pod.String()), slog.String("mode", string(status.Mode)), slog.String("reason", status.Reason),
 	}
-	if o.Problem != nil {
-		attrs = append(attrs, "problem", now.Problem)
+	if runtimeAsked {
+		attrs = append(attrs, slog.String("on", string(now.trigger)))
 	}
-	r.log.Log(context.Background(), level, "pod "+string(now.State), attrs...)
+	if now.problem != nil {
+		attrs = append(attrs, slog.String("problem", status.Problem))
+	}
+	r.log.LogAttrs(context.Background(), level, "pod "+string(status.State), attrs...)
 
-	if complain {
+	if needsEvent {
 		reason := reasonNotCaptured
-		if refusal := o.facts.Pod.AnnotationErr; refusal != nil && errors.Is(o.Problem, refusal) {
+		if now.annotationRefused {
 			reason = reasonAnnotationRefused
 		}
-		p.told.complained = true
-		r.event(p, reason, fmt.Sprintf("The pod is %s: %s", now.State, now.Problem))
+		said.problemSent = true
+		r.event(now.pod, reason, fmt.Sprintf("The pod is %s: %s", status.State, status.Problem))
 	}
 }
 
-func (r *reporter) announceWarnings(p *pod, warnings []string) {
-	text := strings.Join(warnings, "; ")
-	if text == p.told.warnings || p.slot.Current == nil {
+func (r *reporter) reportWarnings(now *outcome) {
+	said, text := r.about(now.pod.UID), strings.Join(now.status.Warnings, "; ")
+	if text == said.warnings || !now.hasSandbox {
 		return
 	}
-	p.told.warnings = text
+	said.warnings = text
 	if text != "" {
-		r.log.Warn("pod partly captured", "pod", p.name(), "warning", text)
-		r.event(p, reasonPartlyCaptured, text)
+		r.log.Warn("pod partly captured", "pod", now.pod.String(), "warning", text)
+		r.event(now.pod, reasonPartlyCaptured, text)
 	}
 }
 
-func (r *reporter) releasedWithAmbientOff(p *pod) {
-	r.log.Warn("pod released, since ambient mode is off", "pod", p.name())
-	r.event(p, reasonReleased, "Ambient mode is off on this node's agent, so the pod has left the mesh. "+
-		"Its traffic is no longer encrypted, and the mesh's policies no longer apply to it.")
+// repairBegun is for a pod that is being deleted or labelled, as its fate says, because its validation failed.
+func (r *reporter) repairBegun(pod kube.PodRef, mode settings.RepairMode, fate string) {
+	r.log.Warn("pod failed its validation", "pod", pod.String(), "repair", mode)
+	r.event(pod, reasonRepaired, "The pod's validation found no capture rules, so the pod is being "+fate+".")
 }
 
-// forget drops what is waiting to be written for a pod that has gone. Its Events still go out.
-func (r *reporter) forget(p *pod) {
-	r.patches.Cancel(annotationKey(p))
-	r.patches.Cancel(repairKey(p))
-	r.history.Left(p.uid, time.Now())
+func (r *reporter) repairTried(mode settings.RepairMode, err error) {
+	result := "success"
+	if err != nil {
+		result = "fail"
+	}
+	r.metrics.repairedPods.WithLabelValues(string(mode), result).Inc()
+}
+
+func (r *reporter) repairSkipped(mode settings.RepairMode) {
+	r.metrics.repairedPods.WithLabelValues(string(mode), "skip").Inc()
+}
+
+func (r *reporter) repairImpossible(pod kube.PodRef) {
+	r.event(pod, reasonNotCaptured,
+		"The pod's validation found no capture rules, and the pod does not restart. Create it again.")
+	r.repairSkipped(settings.RepairInPlace)
+}
+
+// event queues a Warning event, which is kept through an outage.
+func (r *reporter) event(pod kube.PodRef, reason eventReason, text string) {
+	said, now := r.about(pod.UID), time.Now()
+	// PartlyCaptured is not rate-limited, since it is sent only when the warnings change.
+	if now.Sub(said.lastEvent[reason]) < eventInterval && reason != reasonPartlyCaptured {
+		return
+	}
+	said.lastEvent[reason] = now
+	r.events.Put(pod.UID+"/"+string(reason), kube.Write{
+		Send:    func(ctx context.Context) error { return r.api.Warn(ctx, pod, string(reason), text, now) },
+		Expires: now.Add(eventLife),
+	})
+}
+
+// sendEvents sends the queued Events until ctx is done.
+func (r *reporter) sendEvents(ctx context.Context) { r.events.Run(ctx) }
+
+func (r *reporter) pendingEvents() int { return r.events.Len() }
+
+// flushEvents waits briefly for the queued Events, which no later agent could know to send.
+func (r *reporter) flushEvents(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
+	defer cancel()
+	r.events.Drain(ctx)
+	if unsent := r.events.Len(); unsent > 0 {
+		r.log.Warn("some Events could not be sent; this log has what they said", "events", unsent)
+	}
 }

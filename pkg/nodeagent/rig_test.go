@@ -1,11 +1,8 @@
 package nodeagent
 
 import (
-	"context"
 	"log/slog"
 	"net/netip"
-	"reflect"
-	"sync"
 	"testing"
 	"time"
 
@@ -14,10 +11,9 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/netns"
+	"istio-cni/pkg/nodeagent/inspect"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/nodeagent/kube/kubetest"
-	"istio-cni/pkg/nodeagent/zds"
-	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/rules"
 	"istio-cni/pkg/sandbox"
 	"istio-cni/pkg/settings"
@@ -25,14 +21,12 @@ import (
 
 type object = kubetest.Object
 
-// A rig is the agent's own parts, between stand-ins for the kernel, ztunnel and the API server. Nothing
-// runs by itself but the cache and the outboxes: a test gives each pod its turn.
+// A rig is the whole agent, between stand-ins for the kernel, ztunnel, the installer and the API server.
 type rig struct {
-	*agent
+	*lifecycle
+	*fakeNode
 	t       *testing.T
 	cluster *kubetest.Server
-	peers   *fakePeers
-	kernels map[netns.ID]*fakeKernel
 }
 
 func must(t *testing.T, err error) {
@@ -42,33 +36,49 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func newRig(t *testing.T) *rig {
-	t.Parallel()
+// makeRig returns an agent that has not started. Two that share a run directory are on one node.
+func makeRig(t *testing.T, cluster *kubetest.Server, runDir string) *rig {
 	var set settings.Settings
 	var flags pflag.FlagSet
 	set.Flags(&flags)
-	must(t, flags.Parse([]string{"--node-name=node", "--ambient-enabled", "--cni-agent-run-dir=" + t.TempDir()}))
-	r := &rig{t: t, cluster: kubetest.Start(t), kernels: map[netns.ID]*fakeKernel{}}
-	api, err := kube.New(&rest.Config{Host: r.cluster.URL}, set.Node)
+	must(t, flags.Parse([]string{
+		"--node-name=node", "--ambient-enabled", "--cni-agent-run-dir=" + runDir,
+		"--ztunnel-uds-address=" + runDir + "/ztunnel.sock", "--health-port=0", "--monitoring-port=0", "--inspect-port=0",
+	}))
+	api, err := kube.New(&rest.Config{Host: cluster.URL}, set.Node)
 	must(t, err)
-	own, err := netns.Current()
-	must(t, err)
-	t.Cleanup(own.Close)
-
-	r.agent = newAgent(slog.New(slog.DiscardHandler), &node{set: &set, own: own, backend: rules.Nftables}, api)
-	r.peers = &fakePeers{workloads: map[string]zds.Workload{}, probed: map[string][]netip.Addr{}}
-	r.reconciler.ztunnel, r.reconciler.probes = r.peers, fakeProbes{r.peers}
-	r.dispatcher.sandboxes.NewKernel = func(ns *netns.NS, _ func()) sandbox.Kernel { return r.kernels[ns.ID] }
-
+	finder := sandbox.NewFinder(&netns.NS{}, nil)
+	finder.Proc, finder.Mounts = t.TempDir(), t.TempDir()
+	node := newFakeNode()
+	r := &rig{t: t, cluster: cluster, fakeNode: node}
+	r.lifecycle = newAgent(environment{
+		log:       slog.New(slog.DiscardHandler),
+		recentLog: &inspect.RecentLog{},
+		set:       &set,
+		api:       api,
+		machine:   inspect.Machine{Backend: rules.Nftables},
+		kernel:    node,
+		finder:    finder,
+		ztunnel:   node.peer,
+		installer: node.files,
+		hostRule:  node.rule,
+	}, newQueue())
 	r.setNamespace("")
-	life := newGroup(t.Context())
-	t.Cleanup(life.stop)
-	life.run(r.reconciler.cache.Run)
-	life.run(r.reconciler.reporter.patches.Run)
-	life.run(r.reconciler.reporter.events.Run)
-	kubetest.Eventually(t, "the cache is fresh", r.reconciler.cache.Fresh)
-	r.reconciler.listed.Store(true)
-	close(r.server.ready)
+	return r
+}
+
+// newRig returns a serving agent in which nothing runs by itself but the cache and the outboxes, so that a
+// test decides when each pod is synced.
+func newRig(t *testing.T) *rig {
+	t.Parallel()
+	r := makeRig(t, kubetest.Start(t), t.TempDir())
+	r.background = newGroup(t.Context())
+	t.Cleanup(r.background.stop)
+	r.background.run(r.cache.Run)
+	r.background.run(r.reconciler.sendPatches)
+	r.background.run(r.reporter.sendEvents)
+	kubetest.Eventually(t, "the cache is fresh", r.cache.Fresh)
+	r.phase.set(phaseServing)
 	return r
 }
 
@@ -86,7 +96,7 @@ var podAddr = netip.MustParseAddr("10.0.0.2")
 
 // putPod makes or edits the pod shop/cart, and waits until the agent has heard of it.
 func (r *rig) putPod(mode string, annotations object) {
-	cache := r.reconciler.cache
+	cache := r.cache
 	before := cache.Pod(podUID)
 	r.cluster.Put(podPath, object{
 		"metadata": object{
@@ -103,37 +113,39 @@ func sidecar(excludedPorts string) object {
 	return object{"sidecar.istio.io/status": "{}", "traffic.sidecar.istio.io/excludeOutboundPorts": excludedPorts}
 }
 
-// kernel returns that of the sandbox whose container id is this one letter.
-func (r *rig) kernel(containerID string) *fakeKernel {
-	id := netns.ID{Ino: uint64(containerID[0])}
-	if r.kernels[id] == nil {
-		r.kernels[id] = &fakeKernel{}
-	}
-	return r.kernels[id]
+// sandbox returns the kernel of the sandbox whose container id is this one letter.
+func (r *rig) sandbox(containerID string) *fakeKernel {
+	return r.kernelOf(netns.ID{Ino: uint64(containerID[0])})
+}
+
+// A call is a request of the plugin's.
+type call struct {
+	*request
+	op agentapi.Op
 }
 
 // newCall returns a request about that sandbox. It carries our own namespace, under the sandbox's id.
-func (r *rig) newCall(op agentapi.Op, containerID string) *call {
-	r.kernel(containerID)
+func (r *rig) newCall(op agentapi.Op, containerID string) call {
 	ns, err := netns.Current()
 	must(r.t, err)
-	r.t.Cleanup(ns.Close)
 	ns.ID = netns.ID{Ino: uint64(containerID[0])}
 	named := agentapi.Sandbox{Namespace: "shop", Name: "cart", UID: podUID, ContainerID: containerID, Network: "pods"}
-	return &call{
-		Request:    agentapi.Request{Op: op, Sandbox: named},
-		ns:         ns,
-		asked:      time.Now(),
-		callerGone: func() bool { return false },
-		reply:      func(agentapi.Reply) {},
-	}
+	req := &request{sandbox: named, ns: ns, asked: time.Now(), callerGone: func() bool { return false }}
+	r.t.Cleanup(req.close)
+	return call{req, op}
+}
+
+func (r *rig) answer(c call) agentapi.Reply {
+	reply, finish := r.server.answerPlugin(r.t.Context(), agentapi.Request{Op: c.op}, c.request)
+	finish()
+	return reply
 }
 
 // expectCode makes a call, which must end with this CNI code.
-func (r *rig) expectCode(c *call, code uint) {
+func (r *rig) expectCode(c call, code uint) {
 	r.t.Helper()
-	if reply := r.server.answer(r.t.Context(), c); reply.Code != code || (reply.Error == "") != (code == 0) {
-		r.t.Fatalf("%s gives %+v, want code %d", c.Op, reply, code)
+	if reply := r.answer(c); reply.Code != code || (reply.Error == "") != (code == 0) {
+		r.t.Fatalf("%s gives %+v, want code %d", c.op, reply, code)
 	}
 }
 
@@ -142,10 +154,11 @@ func (r *rig) call(op agentapi.Op, containerID string) {
 	r.expectCode(r.newCall(op, containerID), 0)
 }
 
-func (r *rig) look() { r.dispatcher.look(r.t.Context(), podUID) }
+func (r *rig) sync() { r.reconciler.sync(r.t.Context(), podUID) }
 
 func (r *rig) ask(op agentapi.Op) agentapi.Reply {
-	return r.operator.answer(r.t.Context(), r.newCall(op, "?").Request)
+	question := agentapi.Request{Op: op, Sandbox: agentapi.Sandbox{Namespace: "shop", Name: "cart"}}
+	return r.server.answerOperator(r.t.Context(), question)
 }
 
 func (r *rig) expectState(want agentapi.State) agentapi.PodStatus {
@@ -160,83 +173,4 @@ func (r *rig) expectState(want agentapi.State) agentapi.PodStatus {
 func (r *rig) expectWrite(words ...string) {
 	r.t.Helper()
 	kubetest.Eventually(r.t, "a write has "+words[len(words)-1], func() bool { return r.cluster.Wrote(words...) })
-}
-
-// A fakeKernel holds a capture, and compares it as the real one compares rules.
-type fakeKernel struct {
-	sandbox.Kernel
-	holds  rules.Capture
-	broken error
-	ownNAT bool
-}
-
-func (k *fakeKernel) Check(_ context.Context, c rules.Capture) (rules.Drift, error) {
-	switch {
-	case reflect.DeepEqual(k.holds, c):
-		return rules.InPlace, nil
-	case k.holds == rules.Capture{}:
-		return rules.Missing, nil
-	}
-	return rules.Changed, nil
-}
-
-func (k *fakeKernel) Apply(ctx context.Context, c rules.Capture) (rules.Drift, error) {
-	drift, _ := k.Check(ctx, c)
-	if k.broken == nil {
-		k.holds = c
-	}
-	return drift, k.broken
-}
-
-func (k *fakeKernel) Remove(ctx context.Context) error {
-	_, err := k.Apply(ctx, rules.Capture{})
-	return err
-}
-
-func (k *fakeKernel) Captures(context.Context, rules.Capture) (bool, error) {
-	return k.holds != rules.Capture{}, nil
-}
-
-func (k *fakeKernel) Addresses() ([]netip.Addr, error) { return []netip.Addr{podAddr}, nil }
-func (k *fakeKernel) HasAmbientRouting() (bool, error) { return k.holds.Ambient != nil, nil }
-func (k *fakeKernel) State() redirect.State            { return redirect.State{OwnNAT: k.ownNAT, Watched: true} }
-func (k *fakeKernel) Close()                           {}
-
-// fakePeers are a ztunnel that gives one answer to everything, and the probe rule's addresses.
-type fakePeers struct {
-	mu        sync.Mutex
-	answer    error
-	workloads map[string]zds.Workload
-	probed    map[string][]netip.Addr
-}
-
-func (f *fakePeers) Set(w zds.Workload) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.workloads[w.UID] = w
-}
-
-func (f *fakePeers) Remove(uid string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	delete(f.workloads, uid)
-}
-
-func (f *fakePeers) Served(string) error                { return f.answer }
-func (f *fakePeers) Wait(context.Context, string) error { return f.answer }
-
-// serves returns the container id of the sandbox that both have, or "".
-func (f *fakePeers) serves() string {
-	ns := f.workloads[podUID].NS
-	if ns == nil || len(f.probed[podUID]) == 0 {
-		return ""
-	}
-	return string(rune(ns.ID.Ino))
-}
-
-type fakeProbes struct{ *fakePeers }
-
-func (f fakeProbes) Set(_ context.Context, uid string, addrs []netip.Addr) error {
-	f.probed[uid] = addrs
-	return nil
 }

@@ -3,201 +3,124 @@ package nodeagent
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"log/slog"
 	"net"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/netns"
-	"istio-cni/pkg/nodeagent/kube"
-	"istio-cni/pkg/sandbox"
+	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/inspect"
+	"istio-cni/pkg/settings"
 )
 
-const (
-	// addTimeout is shorter than the plugin's wait, so that the reason reaches the pod's events.
-	addTimeout = 6 * time.Second
-	// recheckTimeout is the wait for the API server when the cache has an answer, if a stale one.
-	recheckTimeout = 2 * time.Second
-	// startGrace is how long after the agent's start a request waits for it, and is not declined.
-	startGrace = 3 * time.Second
-)
+// addTimeout bounds a request of the runtime's. It is shorter than the plugin's wait, so that the reason for a
+// refusal reaches the pod's events.
+const addTimeout = 6 * time.Second
 
-// A server answers the runtime: through the plugin on the agent's socket, and through the NRI gate.
+// The server decodes the requests of the plugin, the kubelet and the operator, and replies to them.
 type server struct {
 	log        *slog.Logger
-	pods       *podTable
+	set        *settings.Settings
+	phase      *phaseState
 	reconciler *reconciler
-	sandboxes  *sandbox.Registry
+	inspector  *inspect.Inspector
+	health     *health
+	calls      *pluginCalls
 	metrics    *metrics
-	// operator answers the requests that only look.
-	operator func(context.Context, agentapi.Request) agentapi.Reply
-	began    time.Time
-	// ready is closed once every pod has been looked at.
-	ready chan struct{}
-
-	// adds counts those in flight.
-	adds atomic.Int32
-}
-
-// A call is one request of the runtime's.
-type call struct {
-	agentapi.Request
-	// ns is closed after the call, unless it has been taken.
-	ns    *netns.NS
-	asked time.Time
-	// callerGone reports that nobody waits for the answer any more.
-	callerGone func() bool
-	// reply sends the answer. Only the first one counts, so work that need not hold up the pod can follow it.
-	reply func(agentapi.Reply)
-}
-
-func (c *call) takeNS() *netns.NS {
-	ns := c.ns
-	c.ns = nil
-	return ns
-}
-
-func refuse(code uint, format string, args ...any) agentapi.Reply {
-	return agentapi.Reply{Code: code, Error: fmt.Sprintf(format, args...)}
-}
-
-// decline tells the plugin to manage alone.
-func decline(format string, args ...any) agentapi.Reply {
-	return agentapi.Reply{Declined: true, Error: fmt.Sprintf(format, args...)}
 }
 
 // handle serves one connection to the agent's socket.
 func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.Time) {
-	_ = conn.SetDeadline(accepted.Add(addTimeout))
-	request, ns, err := agentapi.Receive(conn)
-	c := &call{Request: request, ns: ns, asked: accepted, callerGone: func() bool { return netns.PeerGone(conn) }}
-	defer func() { c.ns.Close() }()
-
-	replied := false
-	c.reply = func(reply agentapi.Reply) {
-		if replied {
-			return
-		}
-		replied = true
-		if c.Op == agentapi.Add || err != nil {
-			s.metrics.countRequest(reply, time.Since(accepted))
-		}
+	send := func(reply agentapi.Reply) {
 		_ = conn.SetDeadline(time.Now().Add(addTimeout))
 		_ = json.NewEncoder(conn).Encode(reply)
 	}
+	_ = conn.SetDeadline(accepted.Add(addTimeout))
+	message, ns, err := agentapi.Receive(conn)
 	if err != nil {
 		s.log.Warn("bad request on the agent's socket", "error", err)
-		c.reply(refuse(types.ErrDecodingFailure, "%v", err))
+		reply := refuse(types.ErrDecodingFailure, "%v", err)
+		s.metrics.countAdd(reply, time.Since(accepted))
+		send(reply)
 		return
 	}
-	c.reply(s.answer(ctx, c))
-}
+	req := &request{
+		sandbox:    message.Sandbox,
+		ns:         ns,
+		asked:      accepted,
+		callerGone: func() bool { return netns.PeerGone(conn) },
+	}
+	defer req.close()
+	if slices.Contains(inspect.Questions, message.Op) {
+		send(s.answerOperator(ctx, message))
+		return
+	}
 
-func (s *server) answer(ctx context.Context, c *call) agentapi.Reply {
-	verbs := map[agentapi.Op]func(context.Context, *call) agentapi.Reply{
-		agentapi.Add: s.add, agentapi.Check: s.check, agentapi.Del: s.del, agentapi.GC: s.gc, agentapi.Log: s.logForPlugin,
-	}
-	verb := verbs[c.Op]
-	if verb == nil {
-		return s.operator(ctx, c.Request)
-	}
-	s.reconciler.starts.pluginCalled()
-	ctx, cancel := context.WithDeadline(ctx, c.asked.Add(addTimeout))
+	ctx, cancel := context.WithDeadline(ctx, accepted.Add(addTimeout))
 	defer cancel()
-	return verb(ctx, c)
+	reply, finish := s.answerPlugin(ctx, message, req)
+	send(reply)
+	finish()
 }
 
-func (s *server) isReady() bool {
-	select {
-	case <-s.ready:
-		return true
+// answerPlugin returns the reply, and the work that can wait until the plugin has it.
+func (s *server) answerPlugin(
+	ctx context.Context, message agentapi.Request, req *request,
+) (reply agentapi.Reply, finish func()) {
+	s.calls.pluginCalled()
+	switch message.Op {
+	case agentapi.Add:
+		req.trigger = decide.Add
+		reply, finish = s.admit(ctx, req)
+		s.metrics.countAdd(reply, time.Since(req.asked))
+		if reply.Error == "" {
+			return reply, finish
+		}
+		// The runtime tries again at once, so a refused sandbox must be gone by then.
+		finish()
+		s.log.Warn("ADD refused", "pod", req.podName(), "error", reply.Error)
+	case agentapi.Check:
+		req.trigger = decide.Check
+		reply, finish = s.admit(ctx, req)
+		finish()
+		if reply.Error != "" && reply.Code != agentapi.CodeDrift {
+			// Only evidence may fail a CHECK, so the plugin gets its own chance to find some.
+			reply = decline("%s", reply.Error)
+		}
+	case agentapi.Del:
+		s.reconciler.del(ctx, req)
+	case agentapi.GC:
+		s.reconciler.gc(ctx, req, message.Keep)
+	case agentapi.Log:
+		s.log.Warn("plugin", "pod", req.podName(), "message", message.Message)
+		// The plugin may have recorded a sandbox.
+		s.reconciler.wakeSandbox(req.sandbox)
 	default:
-		return false
+		// It comes from a newer plugin, which can manage alone.
+		reply = decline("the agent does not know the request %q", message.Op)
 	}
+	return reply, func() {}
 }
 
-func (s *server) awaitReady() bool {
-	if s.isReady() {
-		return true
-	}
-	select {
-	case <-s.ready:
-		return true
-	case <-time.After(time.Until(s.began.Add(startGrace))):
-		return false
-	}
-}
-
-// claim finds and locks the pod that a sandbox belongs to. If it returns no pod, the reply says why.
-func (s *server) claim(ctx context.Context, named agentapi.Sandbox) (*pod, agentapi.Reply) {
-	name := named.Namespace + "/" + named.Name
-	if !s.awaitReady() {
-		return nil, decline("the agent is waiting for the API server's list of pods and namespaces")
-	}
-	obj, err := s.lookUp(ctx, named)
+// admit passes on an ADD or a CHECK that is sound, once the agent serves.
+func (s *server) admit(ctx context.Context, req *request) (reply agentapi.Reply, finish func()) {
 	switch {
-	case errors.Is(err, kube.ErrNoPod):
-		// With "unknown container" the runtime would skip DEL, and leak the pod's address.
-		return nil, refuse(types.ErrTryAgainLater,
-			"the API server has no pod %s with the UID %q on this node", name, named.UID)
-	case err != nil:
-		return nil, decline("the agent cannot read %s from the API server: %v", name, err)
+	case req.ns == nil:
+		reply = decline("the sandbox's descriptor did not reach the agent")
+	case s.reconciler.isForbidden(req.ns.ID):
+		reply = refuse(types.ErrInvalidNetNS, "%s is the network namespace of the host or of the agent", req.sandbox.Path)
+	case !s.phase.awaitServing(ctx):
+		reply = decline("the agent is %v", errNotListed)
+	default:
+		return s.reconciler.admit(ctx, req)
 	}
-
-	p, err := s.pods.lock(ctx, string(obj.UID))
-	if err != nil {
-		return nil, refuse(types.ErrTryAgainLater, "the agent is still busy with %s", name)
-	}
-	// It may have changed while we waited for the lock.
-	if !s.reconciler.refresh(p) {
-		s.pods.unlock(p)
-		return nil, refuse(types.ErrTryAgainLater, "the pod %s has been deleted", name)
-	}
-	return p, agentapi.Reply{}
+	return reply, func() {}
 }
 
-// lookUp leaves the API server off the path of a start whenever the cache can be trusted.
-func (s *server) lookUp(ctx context.Context, named agentapi.Sandbox) (*kube.Pod, error) {
-	cache := s.reconciler.cache
-	obj, namespace := s.cached(named)
-	// A StatefulSet reuses names, so without a UID the cache proves nothing.
-	known := obj != nil && named.UID != ""
-	if known {
-		// A stale cache may put a pod into the mesh. Only if the server is away may it leave one out.
-		if cache.Fresh() || s.reconciler.forNewSandbox(obj, namespace).Mode != mesh.None {
-			return obj, nil
-		}
-		// That was settled when this sandbox was added.
-		if s.pods.lastOutcome(string(obj.UID), named.ContainerID).runtimeID != "" {
-			return obj, nil
-		}
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, recheckTimeout)
-		defer cancel()
-	}
-
-	err := cache.Refresh(ctx, named.Namespace, named.Name)
-	if err != nil && (!known || errors.Is(err, kube.ErrNoPod) || cache.Busy()) {
-		return nil, err
-	}
-	if obj, _ = s.cached(named); obj == nil {
-		return nil, kube.ErrNoPod
-	}
-	return obj, nil
-}
-
-// cached returns a sandbox's pod and namespace, or neither.
-func (s *server) cached(named agentapi.Sandbox) (*kube.Pod, *kube.Namespace) {
-	cache := s.reconciler.cache
-	obj, namespace := cache.PodNamed(named.Namespace, named.Name), cache.Namespace(named.Namespace)
-	if obj == nil || namespace == nil || !obj.Mesh().Is(named.UID) {
-		return nil, nil
-	}
-	return obj, namespace
+func (s *server) answerOperator(ctx context.Context, question agentapi.Request) agentapi.Reply {
+	return s.inspector.Answer(ctx, question)
 }

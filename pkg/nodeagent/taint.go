@@ -20,17 +20,17 @@ const (
 
 // untaint lets pods onto the node once the plugin would hold them. It does not wait for ztunnel, which
 // may need istiod, which may need the taint gone.
-func (a *agent) untaint(ctx context.Context) {
-	keys := settings.StartupTaints(a.node.set.UntaintKey)
+func (l *lifecycle) untaint(ctx context.Context) {
+	keys := settings.StartupTaints(l.set.UntaintKey)
 	var failingSince time.Time
 	var warned, mayPatch bool
 	for pause := time.Duration(0); sleep(ctx, pause); {
-		if a.health.unready() != nil {
+		if l.health.WhyUnready() != nil {
 			pause = readinessPoll
 			continue
 		}
 		pause = untaintResync
-		found, err := a.api.Untaint(ctx, keys)
+		found, err := l.api.Untaint(ctx, keys)
 		if err != nil {
 			if failingSince.IsZero() {
 				failingSince = time.Now()
@@ -40,20 +40,20 @@ func (a *agent) untaint(ctx context.Context) {
 				pause = untaintRetry
 			}
 			if overdue && len(found) > 0 && !warned {
-				a.log.Warn("cannot remove the node's start-up taint, so new pods stay off it", "taints", found, "error", err)
+				l.log.Warn("cannot remove the node's start-up taint, so new pods stay off it", "taints", found, "error", err)
 				warned = true
 			}
 			continue
 		}
 		failingSince, warned = time.Time{}, false
 		if len(found) > 0 {
-			a.log.Info("removed the node's start-up taint", "taints", found)
+			l.log.Info("removed the node's start-up taint", "taints", found)
 			mayPatch = true
 		}
-		if !mayPatch && a.node.set.Untaint == settings.Auto {
+		if !mayPatch && l.set.Untaint == settings.Auto {
 			// Istio's chart grants no patch, and then there is nothing to watch for.
-			if mayPatch, err = a.api.MayPatchNode(ctx); err == nil && !mayPatch {
-				a.log.Debug("the agent's role cannot patch nodes, so it leaves start-up taints to others")
+			if mayPatch, err = l.api.MayPatchNode(ctx); err == nil && !mayPatch {
+				l.log.Debug("the agent's role cannot patch nodes, so it leaves start-up taints to others")
 				return
 			}
 		}
@@ -61,18 +61,18 @@ func (a *agent) untaint(ctx context.Context) {
 }
 
 // untaintOnLeaving removes the taints that no later agent would. Istio's is left to istiod.
-func (a *agent) untaintOnLeaving(ctx context.Context) {
-	if a.node.set.Untaint == settings.Off {
+func (l *lifecycle) untaintOnLeaving(ctx context.Context) {
+	if l.set.Untaint == settings.Off {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	found, err := a.api.Untaint(ctx, settings.OwnTaints(a.node.set.UntaintKey))
+	found, err := l.api.Untaint(ctx, settings.OwnTaints(l.set.UntaintKey))
 	switch {
 	case len(found) == 0:
 	case err != nil:
-		a.log.Warn("the node keeps its start-up taint; remove it with kubectl taint", "taints", found, "error", err)
+		l.log.Warn("the node keeps its start-up taint; remove it with kubectl taint", "taints", found, "error", err)
 	default:
-		a.log.Info("removed the node's start-up taint", "taints", found)
+		l.log.Info("removed the node's start-up taint", "taints", found)
 	}
 }

@@ -21,15 +21,15 @@ const hostMounts = "/var/run/netns"
 type Finder struct {
 	// Proc is the host's /proc, and Mounts its directory of bound namespaces.
 	Proc, Mounts string
-	// Blind says that Proc is not mounted, so that there can be no search.
-	Blind bool
+	// NoProc says that Proc is not mounted, so that there can be no search.
+	NoProc bool
 	// Forbidden reports the namespaces that no pod's rules may go into: the host's and the agent's.
 	Forbidden func(netns.ID) bool
 
 	mu   sync.Mutex
 	last *scan
-	// waiting holds what to call after the next scan, by pod.
-	waiting map[string]func()
+	// waiting holds the UIDs of the pods that need the next scan.
+	waiting []string
 	wanted  chan struct{}
 }
 
@@ -38,7 +38,7 @@ func NewFinder(own, host *netns.NS) *Finder {
 	return &Finder{
 		Proc:      settings.HostProc,
 		Mounts:    settings.HostNetns,
-		Blind:     host == nil,
+		NoProc:    host == nil,
 		Forbidden: func(id netns.ID) bool { return id == own.ID || host != nil && id == host.ID },
 		wanted:    make(chan struct{}, 1),
 	}

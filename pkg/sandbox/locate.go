@@ -27,7 +27,7 @@ type Effort uint8
 const (
 	// RecordOnly is for a pod outside the mesh, and for one that the API server has yet to tell of.
 	RecordOnly Effort = iota
-	// Search has the node's processes scanned if need be, and wakes the pod when that is done.
+	// Search asks for a scan of the node's processes if need be. Finder.Scans names the pod when that is done.
 	Search
 	// SearchLastScan is for the agent's start, when one scan serves every pod.
 	SearchLastScan
@@ -37,16 +37,23 @@ const (
 type Subject struct {
 	Namespace, Name string
 	IPs             []netip.Addr
-	// CgroupNames returns the words by which a cgroup's path can name the pod.
+	// CgroupNames returns the names by which a cgroup's path can name the pod.
 	CgroupNames func() []string
+	// PodExists reports whether the API server still has another pod.
+	PodExists func(uid string) bool
 	// GuessIPs, if any, allow a sandbox with no process to be taken on its address alone, provided
 	// that it lacks GuessFor's rules. That address may be stale, so the rules must grant nothing.
 	GuessIPs []netip.Addr
 	GuessFor rules.Capture
 }
 
-// Locate brings Current up to date. It never waits for a scan.
-func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) {
+// Locate brings the slot up to date. It never waits for a scan.
+func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) Change {
+	s.locate(ctx, pod, effort)
+	return s.takeChange()
+}
+
+func (s *Slot) locate(ctx context.Context, pod Subject, effort Effort) {
 	s.refresh(ctx, effort)
 	if !s.inDoubt(pod) {
 		s.soughtSince = time.Time{}
@@ -56,14 +63,14 @@ func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) {
 	if !s.inDoubt(pod) {
 		return
 	}
-	if effort == RecordOnly || s.registry.Finder.Blind {
+	if effort == RecordOnly || s.registry.Finder.NoProc {
 		// Letting go of a sandbox that has no rules of ours costs no more than a later search.
-		if s.seemsDead() && (!s.Current.HasRules || s.registry.Finder.Blind && s.Current.Adrift()) {
-			s.End(ctx)
+		if s.seemsDead() && (!s.current.HasRules || s.registry.Finder.NoProc && s.current.anchorGone()) {
+			s.end(ctx)
 		}
 		return
 	}
-	if s.Current == nil && len(pod.IPs) == 0 {
+	if s.current == nil && len(pod.IPs) == 0 {
 		return
 	}
 	if processes := s.processes(pod, effort); processes != nil {
@@ -73,21 +80,21 @@ func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) {
 
 // Settled reports that Locate would find nothing new, unless the kernel or the API server says so.
 func (s *Slot) Settled() bool {
-	box := s.Current
-	return box != nil && box.anchor != "" && s.soughtSince.IsZero() && !box.Adrift()
+	box := s.current
+	return box != nil && box.anchor != "" && s.soughtSince.IsZero() && !box.anchorGone()
 }
 
 // Doubtful reports that the pod may have left its sandbox, and that no search has said yet.
 func (s *Slot) Doubtful() bool {
-	return s.Current.Adrift() || s.registry.Finder.Blind && s.Current.lostAddresses()
+	return s.current.anchorGone() || s.registry.Finder.NoProc && s.current.lostAddresses()
 }
 
 func (s *Slot) refresh(ctx context.Context, effort Effort) {
-	box := s.Current
+	box := s.current
 	switch {
 	case box == nil:
 	case s.registry.OwnerOf(box.NS).UID != s.uid:
-		s.End(ctx)
+		s.end(ctx)
 	case effort == RecordOnly && !box.HasRules && box.anchor != "":
 		// Nothing depends on its addresses.
 	default:
@@ -98,7 +105,7 @@ func (s *Slot) refresh(ctx context.Context, effort Effort) {
 }
 
 func (s *Slot) inDoubt(pod Subject) bool {
-	box := s.Current
+	box := s.current
 	if box == nil || box.Guessed || s.seemsDead() {
 		return true
 	}
@@ -106,7 +113,7 @@ func (s *Slot) inDoubt(pod Subject) bool {
 }
 
 func (s *Slot) seemsDead() bool {
-	return s.Current != nil && (s.Current.Adrift() || s.Current.lostAddresses())
+	return s.current != nil && (s.current.anchorGone() || s.current.lostAddresses())
 }
 
 // reopen attaches the sandbox that the pod's record names, if that is a new one and still there. It
@@ -154,42 +161,42 @@ func (s *Slot) processes(pod Subject, effort Effort) *scan {
 	if effort == SearchLastScan {
 		return s.registry.Finder.lastScan()
 	}
-	return s.registry.Finder.scanSince(s.soughtSince, s.uid, func() { s.registry.Wake(s.uid, 0) })
+	return s.registry.Finder.scanSince(s.soughtSince, s.uid)
 }
 
 func (s *Slot) search(ctx context.Context, pod Subject, processes *scan, recorded *record.Record) {
 	finder, names := s.registry.Finder, pod.CgroupNames()
-	found, ok := finder.byProcess(processes, pod.IPs, names, s.mayTake)
-	if !ok && s.Current != nil {
+	found, ok := finder.byProcess(processes, pod.IPs, names, func(id netns.ID) bool { return s.mayTake(id, pod) })
+	if !ok && s.current != nil {
 		// A pod that has lost its address has not lost its sandbox.
-		found, ok = finder.inNamespace(processes, s.Current.NS, names)
+		found, ok = finder.inNamespace(processes, s.current.NS, names)
 	}
 	switch {
-	case ok && s.Current != nil && found.ns == s.Current.NS:
+	case ok && s.current != nil && found.ns == s.current.NS:
 		s.confirm(processes, found)
 	case ok:
 		s.take(ctx, pod, processes, found, recorded)
 	case s.seemsDead():
-		s.End(ctx)
-	case s.Current == nil && len(pod.GuessIPs) > 0:
+		s.end(ctx)
+	case s.current == nil && len(pod.GuessIPs) > 0:
 		s.guess(ctx, pod, processes)
 	}
 }
 
 // mayTake keeps a search from going back to the sandbox that the pod has just left.
-func (s *Slot) mayTake(id netns.ID) bool {
-	if id != s.previous || s.Current != nil && s.Current.NS == id {
-		return s.registry.mayTake(id, s.uid)
+func (s *Slot) mayTake(id netns.ID, pod Subject) bool {
+	if id != s.previous || s.current != nil && s.current.NS == id {
+		return s.registry.mayTake(id, s.uid, pod.PodExists)
 	}
 	wait := afterReplacement
-	if s.Current == nil {
+	if s.current == nil {
 		wait = afterEnd
 	}
 	if left := wait - time.Since(s.left); left > 0 {
-		s.registry.Wake(s.uid, left)
+		s.change.RetryIn = left
 		return false
 	}
-	return s.registry.mayTake(id, s.uid)
+	return s.registry.mayTake(id, s.uid, pod.PodExists)
 }
 
 // pathOf returns the host's path to a process's namespace, and ours. Its mount may have gone since the scan.
@@ -204,15 +211,15 @@ func (s *Slot) pathOf(processes *scan, found process) (hostPath, ours string) {
 
 // confirm notes that a process of the pod is in the current sandbox.
 func (s *Slot) confirm(processes *scan, found process) {
-	box := s.Current
-	if !box.Guessed && box.anchor != "" && !box.Adrift() {
+	box := s.current
+	if !box.Guessed && box.anchor != "" && !box.anchorGone() {
 		return
 	}
 	if hostPath, ours := s.pathOf(processes, found); ours != "" {
 		box.Path, box.anchor, box.Guessed = hostPath, ours, false
 		// This scan is too old to judge a later doubt.
 		s.soughtSince = time.Time{}
-		s.Save()
+		s.save()
 	}
 }
 

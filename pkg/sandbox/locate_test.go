@@ -44,7 +44,7 @@ func TestARecordIsReopenedOnlyIfItStillLeadsToThePodsSandbox(t *testing.T) {
 			must(t, r.Records.Save(cartUID, recorded))
 
 			slot.Locate(t.Context(), cart, RecordOnly)
-			box := slot.Current
+			box := slot.current
 			if (box != nil) != c.want {
 				t.Fatalf("the sandbox is %+v", box)
 			}
@@ -55,19 +55,19 @@ func TestARecordIsReopenedOnlyIfItStillLeadsToThePodsSandbox(t *testing.T) {
 	}
 }
 
-func TestASearchOverrulesOnlyTheRuntimesWordAboutADeletedPod(t *testing.T) {
+func TestASearchOverrulesTheRuntimeOnlyAboutADeletedPod(t *testing.T) {
 	r := newRig(t)
 	ns, slot := r.openableNS(cartIPs), r.slot(cartUID)
 	r.admit(r.slot(otherUID), ns, "a", time.Now())
 	r.spawn(7, ns, cartUID, 1)
 	r.search(slot, cart)
-	if slot.Current != nil {
+	if slot.current != nil {
 		t.Fatal("it took the sandbox of a pod that exists")
 	}
 	r.gone[otherUID] = true
 	r.search(slot, cart)
-	if slot.Current == nil || slot.Current.FromRuntime() {
-		t.Errorf("the sandbox is %+v, want one that counts as found", slot.Current)
+	if slot.current == nil || slot.current.FromRuntime() {
+		t.Errorf("the sandbox is %+v, want one that counts as found", slot.current)
 	}
 }
 
@@ -80,13 +80,13 @@ func TestAFoundSandboxLastsAsLongAsItsMount(t *testing.T) {
 	r.search(slot, cart)
 	r.kill(7)
 	r.search(slot, cart)
-	if !slot.Settled() || !slot.Current.HasRules {
-		t.Fatalf("with no process, the sandbox is %+v", slot.Current)
+	if !slot.Settled() || !slot.current.HasRules {
+		t.Fatalf("with no process, the sandbox is %+v", slot.current)
 	}
 	r.unmount("a")
 	r.search(slot, cart)
-	if slot.Current != nil || slot.Ended.IsZero() {
-		t.Errorf("with no mount either, the sandbox is %+v", slot.Current)
+	if slot.current != nil || slot.endedAt.IsZero() {
+		t.Errorf("with no mount either, the sandbox is %+v", slot.current)
 	}
 }
 
@@ -100,7 +100,7 @@ func TestASandboxWithNoMountMovesToAnotherProcess(t *testing.T) {
 	r.search(slot, cart)
 	recorded := r.cartsRecord()
 	if !slot.Settled() || recorded == nil || recorded.Path != "/proc/8/ns/net" {
-		t.Errorf("the sandbox is %+v, and its record %+v", slot.Current, recorded)
+		t.Errorf("the sandbox is %+v, and its record %+v", slot.current, recorded)
 	}
 }
 
@@ -113,12 +113,12 @@ func TestASearchDoesNotGoStraightBackToADeletedSandbox(t *testing.T) {
 
 	slot.left = time.Now().Add(time.Hour) // However slowly the test runs, it has only just left.
 	r.search(slot, cart)
-	if slot.Current != nil || r.woken[cartUID] == 0 {
-		t.Fatalf("the sandbox is %+v, and the next look comes in %v", slot.Current, r.woken[cartUID])
+	if slot.current != nil || r.last.RetryIn == 0 {
+		t.Fatalf("the sandbox is %+v, and the next search comes in %v", slot.current, r.last.RetryIn)
 	}
 	slot.left = time.Now().Add(-afterEnd)
 	r.search(slot, cart)
-	if slot.Current == nil {
+	if slot.current == nil {
 		t.Error("a sandbox that outlived its DEL is never found again")
 	}
 }
@@ -141,8 +141,8 @@ func TestAGuessSparesWhatMayBeAnotherPods(t *testing.T) {
 			r.mount(ns, "a")
 			c.change(r, ns)
 			r.search(slot, pod)
-			if (slot.Current != nil) != c.want {
-				t.Fatalf("the sandbox is %+v", slot.Current)
+			if (slot.current != nil) != c.want {
+				t.Fatalf("the sandbox is %+v", slot.current)
 			}
 			if !c.want {
 				return

@@ -28,12 +28,6 @@ type Registry struct {
 	Log     *slog.Logger
 	Records record.Store
 	Finder  *Finder
-	// NewKernel returns the Kernel of a namespace, which calls onChange when somebody else changes it.
-	NewKernel func(ns *netns.NS, onChange func()) Kernel
-	// PodExists reports whether the API server still has the pod.
-	PodExists func(uid string) bool
-	// Wake asks for another look at a pod, after a delay. It must not block.
-	Wake func(uid string, delay time.Duration)
 
 	mu     sync.Mutex
 	owners map[netns.ID]Owner
@@ -99,8 +93,9 @@ func (r *Registry) give(id netns.ID, uid string) {
 	}
 }
 
-// mayTake reports whether a search may give the namespace to a pod. It never overrules the runtime.
-func (r *Registry) mayTake(id netns.ID, uid string) bool {
+// mayTake reports whether a search may give the namespace to a pod. It overrules the runtime only about a pod
+// that no longer exists.
+func (r *Registry) mayTake(id netns.ID, uid string, podExists func(uid string) bool) bool {
 	owner := r.OwnerOf(id)
-	return owner.UID == uid || owner.ContainerID == "" || !r.PodExists(owner.UID)
+	return owner.UID == uid || owner.ContainerID == "" || !podExists(owner.UID)
 }

@@ -38,8 +38,8 @@ type rig struct {
 	t       *testing.T
 	kernels map[netns.ID]*fakeKernel
 	gone    map[string]bool
-	// woken holds the delay of each pod's last Wake.
-	woken map[string]time.Duration
+	// last is the result of the last admit or search.
+	last Change
 }
 
 func must(t *testing.T, err error) {
@@ -50,22 +50,19 @@ func must(t *testing.T, err error) {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, kernels: map[netns.ID]*fakeKernel{}, gone: map[string]bool{}, woken: map[string]time.Duration{}}
+	r := &rig{t: t, kernels: map[netns.ID]*fakeKernel{}, gone: map[string]bool{}}
 	finder := NewFinder(&netns.NS{}, &netns.NS{})
 	finder.Proc, finder.Mounts = t.TempDir(), t.TempDir()
 	r.Registry = &Registry{
-		Log:       slog.New(slog.DiscardHandler),
-		Records:   record.In(t.TempDir()),
-		Finder:    finder,
-		NewKernel: func(ns *netns.NS, _ func()) Kernel { return r.kernels[ns.ID] },
-		PodExists: func(uid string) bool { return !r.gone[uid] },
-		Wake:      func(uid string, delay time.Duration) { r.woken[uid] = delay },
+		Log:     slog.New(slog.DiscardHandler),
+		Records: record.In(t.TempDir()),
+		Finder:  finder,
 	}
 	return r
 }
 
 func (r *rig) slot(uid string) *Slot {
-	slot := r.NewSlot(uid, Hooks{Ending: func(context.Context) {}})
+	slot := r.NewSlot(uid, func(ns *netns.NS) Kernel { return r.kernels[ns.ID] })
 	r.t.Cleanup(slot.Close)
 	return slot
 }
@@ -125,7 +122,8 @@ func (r *rig) scan() *scan {
 // search locates the pod with a scan made just now.
 func (r *rig) search(slot *Slot, pod Subject) {
 	r.scan()
-	slot.Locate(r.t.Context(), pod, SearchLastScan)
+	pod.PodExists = func(uid string) bool { return !r.gone[uid] }
+	r.last = slot.Locate(r.t.Context(), pod, SearchLastScan)
 }
 
 // handle returns a descriptor of our own namespace, under the id of ns.
@@ -139,7 +137,13 @@ func (r *rig) handle(ns fakeNS) *netns.NS {
 // admit is an ADD, for a namespace that the runtime mounts under the container's id.
 func (r *rig) admit(slot *Slot, ns fakeNS, containerID string, asked time.Time) {
 	named := agentapi.Sandbox{ContainerID: containerID, Path: r.mount(ns, containerID)}
-	must(r.t, slot.Admit(r.t.Context(), record.Record{Sandbox: named}, r.handle(ns), asked))
+	r.admitAs(slot, named, r.handle(ns), asked)
+}
+
+func (r *rig) admitAs(slot *Slot, named agentapi.Sandbox, handle *netns.NS, asked time.Time) {
+	var err error
+	r.last, err = slot.Admit(r.t.Context(), named, handle, rules.Capture{}, asked)
+	must(r.t, err)
 }
 
 func (r *rig) cartsRecord() *record.Record {

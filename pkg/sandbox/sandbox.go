@@ -1,14 +1,16 @@
-// Package sandbox knows which network namespace is each pod's, and on whose word.
+// Package sandbox finds each pod's network namespace, from the runtime or by scanning /proc.
 //
-// The best word is the runtime's, which a record keeps for the next agent. Without it, a search takes
-// the namespace that has both the pod's address and a process of the pod. A namespace has one owner.
+// What the runtime says counts first, and a record keeps that for the next agent. Without it, a search takes
+// the namespace that has both the pod's address and a process of the pod. A namespace belongs to one pod.
 package sandbox
 
 import (
 	"context"
 	"net/netip"
+	"reflect"
 	"slices"
 
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/netns"
 	"istio-cni/pkg/redirect"
 	"istio-cni/pkg/rules"
@@ -36,7 +38,7 @@ type Sandbox struct {
 	Kernel Kernel
 	// RuntimeID is the runtime's id of it, which for a sandbox that was found may be learnt later.
 	RuntimeID string
-	// Addrs are the namespace's addresses at the last look.
+	// Addrs are the namespace's addresses as last read.
 	Addrs []netip.Addr
 	// HasRules says that it may hold capture rules, which must go if the pod is outside the mesh.
 	HasRules bool
@@ -49,12 +51,17 @@ type Sandbox struct {
 // FromRuntime tells a sandbox that the runtime announced from one that was found running.
 func (s *Sandbox) FromRuntime() bool { return s.ContainerID != "" }
 
-// Adrift reports that the mount or the process by which we knew the sandbox has gone. It costs one stat.
-func (s *Sandbox) Adrift() bool { return s.anchor != "" && !leadsTo(s.anchor, s.NS) }
+// IsEnrolledWith reports that this release has recorded the sandbox with c. A sidecar's capture never changes.
+func (s *Sandbox) IsEnrolledWith(c rules.Capture) bool {
+	return (s.Sidecar != nil || reflect.DeepEqual(s.Capture(), c)) && s.Writer == agentapi.Version
+}
 
-// VouchedFor returns the addresses that the kubelet or the runtime gave the pod. A pod can give
+// anchorGone reports that the mount or the process by which we knew the sandbox has gone. It costs one stat.
+func (s *Sandbox) anchorGone() bool { return s.anchor != "" && !leadsTo(s.anchor, s.NS) }
+
+// AssignedAddrs returns the addresses that the kubelet or the runtime gave the pod. A pod can give
 // itself any other, and in the probe rule would then take over the node's connections to it.
-func (s *Sandbox) VouchedFor(reported []netip.Addr) []netip.Addr {
+func (s *Sandbox) AssignedAddrs(reported []netip.Addr) []netip.Addr {
 	if present := common(reported, s.Addrs); len(present) > 0 {
 		return present
 	}

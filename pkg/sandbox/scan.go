@@ -3,6 +3,7 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"iter"
 	"net/netip"
 	"os"
 	"slices"
@@ -33,7 +34,7 @@ type scan struct {
 	addrs map[netns.ID][]netip.Addr
 }
 
-// Scan looks at the node's processes now.
+// Scan lists the node's processes now.
 func (f *Finder) Scan() { f.scanNow() }
 
 func (f *Finder) scanNow() *scan {
@@ -88,18 +89,17 @@ func (f *Finder) lastScan() *scan {
 	return f.last
 }
 
-// scanSince returns a recent scan that began after that time. If there is none, it returns nil, and
-// Run calls wake when there is.
-func (f *Finder) scanSince(since time.Time, uid string, wake func()) *scan {
+// scanSince returns a recent scan that began after that time. If there is none it returns nil, and the pod
+// waits for the next.
+func (f *Finder) scanSince(since time.Time, uid string) *scan {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.last != nil && f.last.began.After(since) && time.Since(f.last.finished) < scanLife {
 		return f.last
 	}
-	if f.waiting == nil {
-		f.waiting = map[string]func(){}
+	if !slices.Contains(f.waiting, uid) {
+		f.waiting = append(f.waiting, uid)
 	}
-	f.waiting[uid] = wake
 	select {
 	case f.wanted <- struct{}{}:
 	default:
@@ -107,30 +107,33 @@ func (f *Finder) scanSince(since time.Time, uid string, wake func()) *scan {
 	return nil
 }
 
-// Run makes the scans that searches ask for, until ctx is done. Pods that ask together share one.
-func (f *Finder) Run(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-f.wanted:
-		}
-		f.mu.Lock()
-		waiting := f.waiting
-		f.waiting = nil
-		f.mu.Unlock()
-		if len(waiting) == 0 {
-			continue
-		}
+// Scans makes the scans that searches ask for, until ctx is done. Pods that ask together share one. After each
+// it yields their UIDs, since they must call Locate again.
+func (f *Finder) Scans(ctx context.Context) iter.Seq[[]string] {
+	return func(yield func([]string) bool) {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-f.wanted:
+			}
+			f.mu.Lock()
+			waiting := f.waiting
+			f.waiting = nil
+			f.mu.Unlock()
+			if len(waiting) == 0 {
+				continue
+			}
 
-		s := f.scanNow()
-		for _, wake := range waiting {
-			wake()
-		}
-		// Resting for as long as it worked keeps scanning to half a core.
-		select {
-		case <-ctx.Done():
-		case <-time.After(max(scanRest, s.finished.Sub(s.began))):
+			s := f.scanNow()
+			if !yield(waiting) {
+				return
+			}
+			// Resting for as long as it worked keeps scanning to half a core.
+			select {
+			case <-ctx.Done():
+			case <-time.After(max(scanRest, s.finished.Sub(s.began))):
+			}
 		}
 	}
 }

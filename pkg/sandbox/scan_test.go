@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -44,26 +45,25 @@ func TestPodsThatAskTogetherShareAScan(t *testing.T) {
 		finder.Scan()
 		time.Sleep(time.Millisecond)
 		doubted := time.Now()
-		scans := make(chan *scan, 3)
 		for _, uid := range []string{cartUID, otherUID, cartUID} {
-			if finder.scanSince(doubted, uid, func() { scans <- finder.lastScan() }) != nil {
+			if finder.scanSince(doubted, uid) != nil {
 				t.Fatal("a scan that is older than the doubt was used")
 			}
 		}
 
 		time.Sleep(time.Millisecond)
-		go finder.Run(t.Context())
-		time.Sleep(time.Second)
-		if len(scans) != 2 {
-			t.Fatalf("two pods were woken %d times", len(scans))
+		for waiting := range finder.Scans(t.Context()) {
+			if !slices.Equal(waiting, []string{cartUID, otherUID}) {
+				t.Fatalf("the scan was for %q", waiting)
+			}
+			break
 		}
-		first, second := <-scans, <-scans
-		if second != first || finder.scanSince(doubted, cartUID, func() {}) != first {
+		if first := finder.lastScan(); finder.scanSince(doubted, cartUID) != first || !first.began.After(doubted) {
 			t.Error("there was more than one scan")
 		}
 
 		time.Sleep(scanLife)
-		if finder.scanSince(doubted, cartUID, func() {}) != nil {
+		if finder.scanSince(doubted, cartUID) != nil {
 			t.Error("a search that is repeated never gets a new scan")
 		}
 	})

@@ -1,25 +1,26 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"time"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/netns"
+	"istio-cni/pkg/rules"
 	"istio-cni/pkg/sandbox/record"
 )
 
-// A Slot holds one pod's sandbox. The pod's lock guards it.
+// A Slot holds one pod's sandbox. It is not safe for concurrent use; the agent guards it with the pod's lock.
 type Slot struct {
-	// Current is nil while the pod has no sandbox that we know of.
-	Current *Sandbox
-	// Ended is when the last one went. It is zero if there is one, or none was ever seen.
-	Ended time.Time
+	registry  *Registry
+	uid       string
+	newKernel func(*netns.NS) Kernel
 
-	registry *Registry
-	uid      string
-	hooks    Hooks
+	// current is nil while the pod has no known sandbox, and endedAt then says when the last one ended.
+	current *Sandbox
+	endedAt time.Time
 	// admitted is when the runtime asked for the newest sandbox.
 	admitted time.Time
 	// previous is the namespace that the pod had last, and left says when it lost it.
@@ -28,19 +29,35 @@ type Slot struct {
 	// sought holds the addresses of the search that is going on, and soughtSince when it began.
 	sought      []netip.Addr
 	soughtSince time.Time
+	// change collects the result of the call that is going on.
+	change Change
 }
 
-// Hooks tie a slot to the rest of its pod.
-type Hooks struct {
-	// Changed is called, from any goroutine, when somebody else changes the namespace. It must not block.
-	Changed func()
-	// Ending is called before a sandbox is closed, so that whoever borrowed it can let go.
-	Ending func(context.Context)
+// A Change is what a call of a Slot has done that its caller must act on.
+type Change struct {
+	// Ended says that the sandbox which the slot held has been closed. Another may have replaced it.
+	Ended bool
+	// TakenFrom is the UID of a pod that has lost its namespace to this one, and that has yet to notice.
+	TakenFrom string
+	// RetryIn, if set, is when a search may find more.
+	RetryIn time.Duration
 }
 
-// NewSlot returns an empty slot for the pod with this UID.
-func (r *Registry) NewSlot(uid string, hooks Hooks) *Slot {
-	return &Slot{registry: r, uid: uid, hooks: hooks}
+// NewSlot returns an empty slot for the pod with this UID. newKernel makes the Kernel of each sandbox.
+func (r *Registry) NewSlot(uid string, newKernel func(*netns.NS) Kernel) *Slot {
+	return &Slot{registry: r, uid: uid, newKernel: newKernel}
+}
+
+// Current returns the pod's sandbox, or nil. Only the slot may change its fields.
+func (s *Slot) Current() *Sandbox { return s.current }
+
+// EndedAt returns when the last sandbox ended. It is zero if there is one, or none was ever seen.
+func (s *Slot) EndedAt() time.Time { return s.endedAt }
+
+func (s *Slot) takeChange() Change {
+	change := s.change
+	s.change = Change{}
+	return change
 }
 
 // Overtaken reports that, since an ADD was asked for, its DEL or the ADD of a newer sandbox has come.
@@ -48,11 +65,21 @@ func (s *Slot) Overtaken(containerID string, asked time.Time) bool {
 	return s.admitted.After(asked) || s.registry.deletedSince(containerID, asked)
 }
 
-// Admit makes ns the pod's sandbox on the runtime's word, and records it. It takes ownership of ns.
-func (s *Slot) Admit(ctx context.Context, r record.Record, ns *netns.NS, asked time.Time) error {
+// Admit makes ns the pod's sandbox, as the runtime has named it, and records it with the capture that it is to
+// get. It takes ownership of ns.
+func (s *Slot) Admit(
+	ctx context.Context, named agentapi.Sandbox, ns *netns.NS, c rules.Capture, asked time.Time,
+) (Change, error) {
 	box, err := s.open(ns)
 	if err != nil {
-		return err
+		return Change{}, err
+	}
+	r := record.Record{
+		Sandbox:        named,
+		Sidecar:        c.Sidecar,
+		Ambient:        c.Ambient != nil,
+		AmbientCapture: c.Ambient,
+		Writer:         agentapi.Version,
 	}
 	// A Multus delegate and the NRI gate are given no addresses.
 	r.IPs = common(r.IPs, box.Addrs)
@@ -61,27 +88,51 @@ func (s *Slot) Admit(ctx context.Context, r record.Record, ns *netns.NS, asked t
 	}
 	s.attach(ctx, box, r)
 	s.admitted = asked
-	s.Save()
-	return nil
+	s.save()
+	return s.takeChange(), nil
 }
 
 // Adopt takes a sandbox that the runtime names when it is running already. Nothing is known of how it
 // started, so it counts as found. Adopt takes ownership of ns.
-func (s *Slot) Adopt(ctx context.Context, named agentapi.Sandbox, ns *netns.NS) error {
+func (s *Slot) Adopt(ctx context.Context, named agentapi.Sandbox, ns *netns.NS) Change {
 	box, err := s.open(ns)
 	if err != nil {
-		return err
+		s.registry.Log.Warn("cannot open the sandbox that the runtime names",
+			"pod", named.Namespace+"/"+named.Name, "error", err)
+		return Change{}
 	}
 	found := agentapi.Sandbox{Namespace: named.Namespace, Name: named.Name, Path: named.Path, IPs: box.Addrs}
 	s.attachFound(ctx, box, record.Record{Sandbox: found})
-	return nil
+	return s.takeChange()
 }
 
-// Save writes the current sandbox's record.
-func (s *Slot) Save() {
-	if err := s.registry.Records.Save(s.uid, s.Current.Record); err != nil {
+// SetRuntimeID notes the id by which the runtime knows the current sandbox.
+func (s *Slot) SetRuntimeID(id string) { s.current.RuntimeID = id }
+
+// Enroll records that the current sandbox has, or is about to get, the rules of c. A sidecar capture that is
+// recorded already stays.
+func (s *Slot) Enroll(c rules.Capture) {
+	box := s.current
+	box.HasRules = true
+	if box.IsEnrolledWith(c) {
+		return
+	}
+	box.Sidecar = cmp.Or(box.Sidecar, c.Sidecar)
+	box.Ambient, box.AmbientCapture, box.Writer = c.Ambient != nil, c.Ambient, agentapi.Version
+	s.save()
+}
+
+// Unenroll records that the current sandbox's rules have been removed.
+func (s *Slot) Unenroll() {
+	box := s.current
+	box.HasRules, box.Ambient, box.AmbientCapture, box.Writer = false, false, nil, ""
+	s.save()
+}
+
+func (s *Slot) save() {
+	if err := s.registry.Records.Save(s.uid, s.current.Record); err != nil {
 		s.registry.Log.Warn("cannot record the sandbox, so a restart will have to search for it",
-			"pod", s.Current.Namespace+"/"+s.Current.Name, "error", err)
+			"pod", s.current.Namespace+"/"+s.current.Name, "error", err)
 	}
 }
 
@@ -90,9 +141,13 @@ func (s *Slot) RecordedAt() time.Time { return s.registry.Records.SavedAt(s.uid)
 
 // End lets go of all that keeps the sandbox alive. Its rules stay: if anything still runs there, it
 // is better cut off than uncaptured. A guessed sandbox may be a bystander's, so it loses them.
-func (s *Slot) End(ctx context.Context) {
-	s.hooks.Ending(ctx)
-	box, records := s.Current, s.registry.Records
+func (s *Slot) End(ctx context.Context) Change {
+	s.end(ctx)
+	return s.takeChange()
+}
+
+func (s *Slot) end(ctx context.Context) {
+	box, records := s.current, s.registry.Records
 	if box == nil {
 		records.Remove(s.uid)
 		return
@@ -107,22 +162,23 @@ func (s *Slot) End(ctx context.Context) {
 	}
 	s.registry.give(box.NS, s.uid)
 	box.close()
-	s.Current, s.Ended = nil, time.Now()
-	s.previous, s.left = box.NS, s.Ended
+	s.change.Ended = true
+	s.current, s.endedAt = nil, time.Now()
+	s.previous, s.left = box.NS, s.endedAt
 	s.soughtSince = time.Time{}
 }
 
 // Close closes the sandbox and leaves its record, for an agent that is stopping.
 func (s *Slot) Close() {
-	if s.Current != nil {
-		s.Current.close()
-		s.Current = nil
+	if s.current != nil {
+		s.current.close()
+		s.current = nil
 	}
 }
 
 // open takes ownership of ns, even when it fails.
 func (s *Slot) open(ns *netns.NS) (*Sandbox, error) {
-	box := &Sandbox{Handle: ns, Kernel: s.registry.NewKernel(ns, s.hooks.Changed)}
+	box := &Sandbox{Handle: ns, Kernel: s.newKernel(ns)}
 	addrs, err := box.Kernel.Addresses()
 	if err != nil {
 		box.close()
@@ -132,27 +188,27 @@ func (s *Slot) open(ns *netns.NS) (*Sandbox, error) {
 	return box, nil
 }
 
-// attach takes ownership of box. A pod that had the namespace loses it at its next look.
+// attach takes ownership of box. A pod that had the namespace loses it at its next Locate.
 func (s *Slot) attach(ctx context.Context, box *Sandbox, r record.Record) {
 	r.NS = box.Handle.ID
 	box.Record = r
 	box.HasRules, box.RuntimeID = r.Enrolled(), r.ContainerID
 	box.anchor = s.registry.Finder.pathTo(r.Path, r.NS)
-	switch old := s.Current; {
+	switch old := s.current; {
 	case old != nil && old.NS == box.NS:
 		// ztunnel has the old descriptor already.
 		box.close()
 		box.Handle, box.Kernel = old.Handle, old.Kernel
 		box.HasRules = box.HasRules || old.HasRules
 	case old != nil:
-		s.End(ctx)
+		s.end(ctx)
 	}
 	owner := Owner{UID: s.uid, ContainerID: r.ContainerID, Network: r.Network, NS: r.NS, Since: time.Now()}
 	if loser := s.registry.take(owner); loser != "" {
 		box.HasRules = true
-		s.registry.Wake(loser, 0)
+		s.change.TakenFrom = loser
 	}
-	s.Current, s.Ended, s.soughtSince = box, time.Time{}, time.Time{}
+	s.current, s.endedAt, s.soughtSince = box, time.Time{}, time.Time{}
 }
 
 // attachFound is attach for a sandbox that Istio, or an agent whose records are lost, may have enrolled.

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"context"
 	"slices"
 	"testing"
 	"time"
@@ -10,20 +9,20 @@ import (
 	"istio-cni/pkg/sandbox/record"
 )
 
-func TestTheRuntimesLastWordGivesANamespaceItsOwner(t *testing.T) {
+func TestTheNewestAddGivesANamespaceItsOwner(t *testing.T) {
 	r := newRig(t)
 	ns, loser, winner := r.plainNS(cartIPs), r.slot(cartUID), r.slot(otherUID)
 	r.admit(loser, ns, "a", time.Now())
 	r.admit(winner, ns, "b", time.Now())
-	if _, isWoken := r.woken[cartUID]; !isWoken {
-		t.Error("the pod that lost the namespace was not woken")
+	if r.last.TakenFrom != cartUID {
+		t.Error("the pod that lost the namespace is not named")
 	}
-	if !winner.Current.HasRules {
+	if !winner.current.HasRules {
 		t.Error("the winner does not expect the loser's rules")
 	}
 
 	loser.Locate(t.Context(), cart, RecordOnly)
-	if loser.Current != nil || r.cartsRecord() != nil {
+	if loser.current != nil || r.cartsRecord() != nil {
 		t.Error("the loser keeps its sandbox or its record")
 	}
 	if owner := r.OwnerOf(ns.id); owner.UID != otherUID || owner.ContainerID != "b" {
@@ -64,12 +63,11 @@ func TestANewSandboxEndsTheOldOneAndLeavesItsRules(t *testing.T) {
 	old, next, slot := r.plainNS(cartIPs), r.plainNS(otherIPs), r.slot(cartUID)
 	r.admit(slot, old, "a", time.Now())
 	old.hasRules = true
-	oldHandle, wasOpenForHook := slot.Current.Handle, false
-	slot.hooks.Ending = func(context.Context) { wasOpenForHook = isOpen(oldHandle) }
+	oldHandle := slot.current.Handle
 
 	r.admit(slot, next, "b", time.Now())
-	if !wasOpenForHook || isOpen(oldHandle) {
-		t.Error("the old namespace must be closed, and only after its borrowers have let go")
+	if !r.last.Ended || isOpen(oldHandle) {
+		t.Error("the old namespace must be closed, and the caller told")
 	}
 	if owner := r.OwnerOf(old.id); owner.UID != "" || !old.hasRules {
 		t.Errorf("the old namespace has the owner %q, and rules: %t", owner.UID, old.hasRules)
@@ -83,28 +81,28 @@ func TestARepeatedAddKeepsTheDescriptorThatZtunnelHas(t *testing.T) {
 	r := newRig(t)
 	ns, slot := r.plainNS(cartIPs), r.slot(cartUID)
 	r.admit(slot, ns, "a", time.Now())
-	slot.Current.HasRules = true
-	first, second := slot.Current.Handle, r.handle(ns)
+	slot.current.HasRules = true
+	first, second := slot.current.Handle, r.handle(ns)
 
-	must(t, slot.Admit(t.Context(), record.Record{}, second, time.Now()))
-	if slot.Current.Handle != first || !isOpen(first) || isOpen(second) {
+	r.admitAs(slot, agentapi.Sandbox{}, second, time.Now())
+	if slot.current.Handle != first || !isOpen(first) || isOpen(second) {
 		t.Error("the first descriptor must stay, and the second be closed")
 	}
-	if !slot.Current.HasRules || len(r.woken) > 0 {
-		t.Errorf("it has rules: %t, and these were woken: %v", slot.Current.HasRules, r.woken)
+	if !slot.current.HasRules || r.last != (Change{}) {
+		t.Errorf("it has rules: %t, and the change is %+v", slot.current.HasRules, r.last)
 	}
 }
 
 func TestAnAddressThatAPodGaveItselfIsNotTrusted(t *testing.T) {
 	r := newRig(t)
 	ns, slot := r.plainNS(slices.Concat(otherIPs, cartIPs)), r.slot(cartUID)
-	announced := record.Record{Sandbox: agentapi.Sandbox{IPs: cartIPs}}
-	must(t, slot.Admit(t.Context(), announced, r.handle(ns), time.Now()))
-	if got := slot.Current.VouchedFor(nil); !slices.Equal(got, cartIPs) {
-		t.Errorf("on the runtime's word it has %v", got)
+	announced := agentapi.Sandbox{IPs: cartIPs}
+	r.admitAs(slot, announced, r.handle(ns), time.Now())
+	if got := slot.current.AssignedAddrs(nil); !slices.Equal(got, cartIPs) {
+		t.Errorf("by the runtime it has %v", got)
 	}
-	if got := slot.Current.VouchedFor(cartIPs); !slices.Equal(got, cartIPs) {
-		t.Errorf("on the kubelet's word it has %v", got)
+	if got := slot.current.AssignedAddrs(cartIPs); !slices.Equal(got, cartIPs) {
+		t.Errorf("by the kubelet it has %v", got)
 	}
 }
 
@@ -125,9 +123,9 @@ func TestASandboxIsAdriftOnceItsMountLeadsElsewhere(t *testing.T) {
 	r.admit(slot, r.plainNS(cartIPs), "a", time.Now())
 	expect := func(when string, adrift bool) {
 		t.Helper()
-		if slot.Current.Adrift() != adrift || slot.Doubtful() != adrift || slot.Settled() == adrift {
+		if slot.current.anchorGone() != adrift || slot.Doubtful() != adrift || slot.Settled() == adrift {
 			t.Errorf("%s: adrift %t, doubtful %t, settled %t",
-				when, slot.Current.Adrift(), slot.Doubtful(), slot.Settled())
+				when, slot.current.anchorGone(), slot.Doubtful(), slot.Settled())
 		}
 	}
 	expect("mounted", false)
@@ -140,9 +138,9 @@ func TestASandboxIsAdriftOnceItsMountLeadsElsewhere(t *testing.T) {
 func TestASandboxWhoseMountWasNeverSeenIsNeitherAdriftNorSettled(t *testing.T) {
 	r := newRig(t)
 	slot := r.slot(cartUID)
-	unseen := record.Record{Sandbox: agentapi.Sandbox{Path: "/elsewhere/a"}}
-	must(t, slot.Admit(t.Context(), unseen, r.handle(r.plainNS(cartIPs)), time.Now()))
-	if slot.Current.Adrift() || slot.Settled() {
-		t.Errorf("adrift %t, settled %t", slot.Current.Adrift(), slot.Settled())
+	unseen := agentapi.Sandbox{Path: "/elsewhere/a"}
+	r.admitAs(slot, unseen, r.handle(r.plainNS(cartIPs)), time.Now())
+	if slot.current.anchorGone() || slot.Settled() {
+		t.Errorf("adrift %t, settled %t", slot.current.anchorGone(), slot.Settled())
 	}
 }

@@ -12,14 +12,14 @@ import (
 	"istio-cni/pkg/rules"
 )
 
-// Trigger is what made the agent look at a pod. Its text goes into the log.
+// Trigger is why the agent works on a pod. Its text goes into the log.
 type Trigger string
 
 // The triggers.
 const (
 	// Background covers the API server's events, the kernel's, ztunnel's answers and the sweep.
 	Background Trigger = ""
-	// Start is the first look at each pod, before ztunnel and the probe rule are given the whole list.
+	// Start is the first sync of each pod, before ztunnel and the probe rule are given the whole list.
 	Start Trigger = "start"
 	// Inspect is an operator's question, which changes nothing.
 	Inspect Trigger = "inspect"
@@ -42,9 +42,9 @@ type Action uint8
 const (
 	// Offer gives the sandbox to ztunnel, and its addresses to the probe rule.
 	Offer Action = 1 << iota
-	// Keep has both keep what they have of a pod whose sandbox the agent cannot give them.
+	// Keep leaves the pod's ztunnel proxy and probe addresses in place while its sandbox is unknown.
 	Keep
-	// Withdraw takes the pod from both.
+	// Withdraw takes the pod from ztunnel and from the probe rule.
 	Withdraw
 	// Read compares the kernel with the plan, and Write makes it match.
 	Read
@@ -69,8 +69,10 @@ const (
 // Facts are what is known of one pod.
 type Facts struct {
 	Trigger Trigger
-	Node    NodeFacts
-	Pod     PodFacts
+	// Restarting says that the gate asks about another container of a sandbox that ztunnel has served before.
+	Restarting bool
+	Node       NodeFacts
+	Pod        PodFacts
 	// Sandbox is nil if the agent has none for the pod.
 	Sandbox *SandboxFacts
 
@@ -88,6 +90,9 @@ type Facts struct {
 	ZtunnelErr error
 }
 
+// RulesInPlace reports that the kernel has just been seen to hold the plan's rules.
+func (f Facts) RulesInPlace() bool { return f.Done&Write != 0 && f.KernelErr == nil }
+
 // NodeFacts are the same for every pod.
 type NodeFacts struct {
 	Ambient bool
@@ -97,13 +102,13 @@ type NodeFacts struct {
 
 // PodFacts come from the API server.
 type PodFacts struct {
-	// Unlisted says that the API server has yet to tell of the pod, so the plan comes from its record.
-	Unlisted bool
+	// FromRecord says that the API server has yet to tell of the pod, so the plan comes from its record.
+	FromRecord bool
 	// HasAddress says that the kubelet reports an address for it, on a network of its own.
 	HasAddress bool
 	Running    bool
 	Deleting   bool
-	// Annotated says that it claims to be enrolled. That is a reason to look, never evidence.
+	// Annotated says that it claims to be enrolled. That is a reason to check, never evidence.
 	Annotated bool
 	// AnnotationErr is the API server's refusal to set or remove that annotation.
 	AnnotationErr error
@@ -139,18 +144,18 @@ const (
 	RemoveAnnotation
 )
 
-// A Step is an action to take and then ask again or, with no action, the outcome.
+// A Step is an action to take and then ask again or, with no action, the result.
 type Step struct {
 	Do Action
 
 	// State is empty if there is nothing to report yet.
 	State   agentapi.State
 	Problem error
-	// Passing says that the problem ends by itself in a healthy start of the pod, the agent or ztunnel.
-	Passing bool
+	// Transient says that the problem ends by itself in a healthy start of the pod, the agent or ztunnel.
+	Transient bool
 	// Refuse says that the runtime must not start the pod.
 	Refuse     bool
 	Annotation Annotation
-	// RetryIn, if set, is when to look again.
+	// RetryIn, if set, is when to sync the pod again.
 	RetryIn time.Duration
 }

@@ -25,12 +25,12 @@ var (
 	errNotFound  = errors.New("its sandbox is not among the node's processes; still looking")
 	errDoubtful  = errors.New("the runtime seems to have dropped its sandbox; looking for another")
 	errJoining   = errors.New("it is joining the mesh, and gets its rules once ztunnel listens")
-	errUnlisted  = errors.New("ztunnel cannot be given it until the API server has listed the node's pods")
+	errNotListed = errors.New("waiting for the API server before sending this pod to ztunnel")
 	errStranded  = errors.New("it may still have ambient rules, and its sandbox cannot be found; restart the pod")
 	errRepairOff = errors.New("it started without its rules, and repair in place is off for it; restart the pod")
 
-	// ErrBlind is the problem of every pod that missed the plugin, on an agent that was given no /host/proc.
-	ErrBlind = errors.New(
+	// ErrNoProcesses is the problem of every pod that missed the plugin, on an agent that was given no /host/proc.
+	ErrNoProcesses = errors.New(
 		"the agent has no view of the node's processes, so it cannot check pods that missed the plugin")
 )
 
@@ -53,9 +53,13 @@ func Next(f Facts) Step {
 		step = f.outside()
 	}
 	// An agent that knows the pod only from its record cannot tell what the pod may do.
-	mayChangeRules := f.Pod.NetAdmin || f.Pod.Unlisted
-	if f.Done&Write != 0 && f.KernelErr == nil && f.Sandbox.Unwatched && mayChangeRules {
+	mayChangeRules := f.Pod.NetAdmin || f.Pod.FromRecord
+	if f.RulesInPlace() && f.Sandbox.Unwatched && mayChangeRules {
 		step.RetryIn = pollInterval
+	}
+	// With its rules in place nothing gets past the mesh, so a restart of ztunnel must not fail the pod.
+	if f.Restarting && f.RulesInPlace() {
+		step.Refuse = false
 	}
 	if step.Do != 0 || step.Problem != nil {
 		return step
@@ -72,8 +76,8 @@ func failed(state agentapi.State, problem error) Step {
 	return Step{State: state, Problem: problem, Refuse: true}
 }
 
-func passing(state agentapi.State, problem error) Step {
-	return Step{State: state, Problem: problem, Refuse: true, Passing: true}
+func transient(state agentapi.State, problem error) Step {
+	return Step{State: state, Problem: problem, Refuse: true, Transient: true}
 }
 
 func (f Facts) withoutSandbox() Step {
@@ -83,7 +87,7 @@ func (f Facts) withoutSandbox() Step {
 		if f.needs(Keep) {
 			return Step{Do: Keep}
 		}
-		return passing(agentapi.Unknown, errors.Join(errNotFound, f.ProbeErr))
+		return transient(agentapi.Unknown, errors.Join(errNotFound, f.ProbeErr))
 	}
 	if f.needs(Withdraw) {
 		return Step{Do: Withdraw}
@@ -93,21 +97,23 @@ func (f Facts) withoutSandbox() Step {
 	replaced := f.Pod.Running && f.Pod.SandboxGone > kubeletLag
 	switch {
 	case f.Mode == mesh.None && neverSeen && f.Pod.Annotated:
-		return passing(agentapi.Unknown, errStranded)
+		return transient(agentapi.Unknown, errStranded)
 	case f.Mode == mesh.None:
 		return Step{State: agentapi.Outside}
 	case f.Pod.Deleting || !neverSeen && !replaced:
 		return Step{State: agentapi.Waiting}
 	case !f.Node.SeesProcesses:
-		return passing(agentapi.Unknown, ErrBlind)
+		return transient(agentapi.Unknown, ErrNoProcesses)
 	}
-	return passing(agentapi.Unknown, errNotFound)
+	return transient(agentapi.Unknown, errNotFound)
 }
 
 // collect only gathers what ztunnel and the probe rule must keep. The first sweep does the rest.
 func (f Facts) collect() Step {
+	if !f.Node.Ambient {
+		return Step{}
+	}
 	switch {
-	case !f.Node.Ambient:
 	case f.Mode == mesh.Ambient && f.needs(Offer):
 		return Step{Do: Offer}
 	case f.Mode == mesh.None && f.Sandbox.HasRules && f.needs(Keep):
@@ -123,7 +129,7 @@ func (f Facts) ambient() Step {
 	}
 	joining := !f.Sandbox.HasRules && f.Ztunnel == ZtunnelPending && f.Sandbox.Offered < joinWait
 	if joining && f.Trigger == Background {
-		step := passing(agentapi.Uncaptured, errJoining)
+		step := transient(agentapi.Uncaptured, errJoining)
 		step.RetryIn = joinWait - f.Sandbox.Offered
 		return step
 	}
@@ -133,15 +139,15 @@ func (f Facts) ambient() Step {
 
 	unanswered := f.Ztunnel == ZtunnelAbsent || f.Ztunnel == ZtunnelPending
 	switch {
-	case f.Pod.Unlisted:
-		return passing(agentapi.Unserved, errUnlisted)
+	case f.Pod.FromRecord:
+		return transient(agentapi.Unserved, errNotListed)
 	case f.Ztunnel == ZtunnelAbsent && f.Trigger == Gate:
 		// The runtime holds a node-wide lock, so waiting would hold up ztunnel's own container.
-		return passing(agentapi.Unserved, f.ZtunnelErr)
-	case unanswered && f.Trigger.Admits() && f.needs(Await):
+		return transient(agentapi.Unserved, f.ZtunnelErr)
+	case unanswered && f.Trigger.Admits() && !f.Restarting && f.needs(Await):
 		return Step{Do: Await}
 	case unanswered:
-		return passing(agentapi.Unserved, f.ZtunnelErr)
+		return transient(agentapi.Unserved, f.ZtunnelErr)
 	case f.Ztunnel == ZtunnelRefused || f.ProbeErr != nil:
 		return failed(agentapi.Unserved, errors.Join(f.ZtunnelErr, f.ProbeErr))
 	}
@@ -197,19 +203,20 @@ func (f Facts) outside() Step {
 	case f.KernelErr != nil:
 		return failed(agentapi.Unserved, fmt.Errorf("removing its rules: %w", f.KernelErr))
 	case f.Sandbox.HasRules && f.Trigger == Inspect:
-		return passing(agentapi.Unserved, errors.New("it has left the mesh, and still has its rules"))
+		return transient(agentapi.Unserved, errors.New("it has left the mesh, and still has its rules"))
 	case f.needs(Withdraw):
 		return Step{Do: Withdraw}
 	}
 	return Step{State: agentapi.Outside}
 }
 
-// qualify takes an outcome in which the agent has done all that it can, and adds what is known to
+// qualify takes a result in which the agent has done all that it can, and adds what is known to
 // make it less than it seems. None of this holds a pod back, since trying again would not help.
 func (f Facts) qualify(step Step) Step {
 	captured := step.State == agentapi.Captured
 	switch {
-	case f.Pod.Unlisted:
+	case f.Pod.FromRecord:
+		step.Annotation = LeaveAnnotation
 	case f.Mode != mesh.Ambient || f.Pod.SandboxedRuntime != "":
 		step.Annotation = RemoveAnnotation
 	case captured:
@@ -218,7 +225,7 @@ func (f Facts) qualify(step Step) Step {
 
 	switch {
 	case captured && f.Sandbox.Doubtful:
-		step.State, step.Problem, step.Passing = agentapi.Unknown, errDoubtful, true
+		step.State, step.Problem, step.Transient = agentapi.Unknown, errDoubtful, true
 	case captured && f.Pod.SandboxedRuntime != "":
 		step.State = agentapi.Uncaptured
 		step.Problem = fmt.Errorf("its runtime class %s has a network stack of its own, which no rule reaches",

@@ -111,7 +111,7 @@ func TestNext(t *testing.T) {
 			[]Action{Offer, Write}, agentapi.Unserved, false, SetAnnotation, "cannot be set"},
 		"a refused removal": {none, func(f *Facts) { f.Pod.AnnotationErr, f.Pod.Annotated = errTest, true },
 			[]Action{Withdraw}, agentapi.Unserved, false, RemoveAnnotation, "cannot be removed"},
-		"no API server yet": {sidecar, func(f *Facts) { f.Pod.Unlisted = true },
+		"no API server yet": {sidecar, func(f *Facts) { f.Pod.FromRecord = true },
 			[]Action{Write, Withdraw}, agentapi.Captured, false, LeaveAnnotation, ""},
 	} {
 		facts := running(c.mode)

@@ -20,12 +20,12 @@ const (
 // Written is what was known when a pod's rules were compared with its plan.
 type Written struct {
 	Drift rules.Drift
-	// Admitting says that the runtime is still holding the pod back.
-	Admitting bool
+	// NewSandbox says that the runtime has just made the sandbox, and still holds the pod back.
+	NewSandbox bool
 	// Enrolled says that the sandbox's record has it in the mesh.
 	Enrolled bool
-	// WasOutside says that the pod has run outside the mesh by right, so it has just been labelled.
-	WasOutside bool
+	// WasUnenrolled says that the pod has run outside the mesh by right, so it has just been labelled.
+	WasUnenrolled bool
 	// SamePlan says that this release wrote these very rules before, and Verified that this process saw them in place.
 	SamePlan, Verified bool
 }
@@ -34,9 +34,9 @@ type Written struct {
 func Classify(w Written) Repair {
 	lost := w.Drift == rules.Missing || w.Drift == rules.Routes
 	switch {
-	case w.Drift == rules.InPlace || w.Drift == rules.Outdated || w.Admitting:
+	case w.Drift == rules.InPlace || w.Drift == rules.Outdated || w.NewSandbox:
 		return NoRepair
-	case w.Drift == rules.Missing && !w.Enrolled && !w.WasOutside:
+	case w.Drift == rules.Missing && !w.Enrolled && !w.WasUnenrolled:
 		return Missed
 	case w.Drift == rules.Foreign && (!w.SamePlan || !w.Verified):
 		return Takeover

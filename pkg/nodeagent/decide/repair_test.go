@@ -12,8 +12,8 @@ func TestClassify(t *testing.T) {
 		written Written
 		want    Repair
 	}{
-		"ADD":                      {Written{Drift: rules.Missing, Admitting: true, Enrolled: true}, NoRepair},
-		"just labelled":            {Written{Drift: rules.Missing, WasOutside: true}, NoRepair},
+		"ADD":                      {Written{Drift: rules.Missing, NewSandbox: true, Enrolled: true}, NoRepair},
+		"just labelled":            {Written{Drift: rules.Missing, WasUnenrolled: true}, NoRepair},
 		"edited annotation":        {Written{Drift: rules.Changed, Enrolled: true, Verified: true}, NoRepair},
 		"an earlier release's":     {Written{Drift: rules.Outdated, Enrolled: true, SamePlan: true}, NoRepair},
 		"missed the plugin":        {Written{Drift: rules.Missing}, Missed},
@@ -28,24 +28,24 @@ func TestClassify(t *testing.T) {
 	}
 }
 
-func TestPaceSlowsOnlyWhatNeverStops(t *testing.T) {
-	var pace Pace
+func TestRateLimiterSlowsOnlyWhatNeverStops(t *testing.T) {
+	var pace RateLimiter
 	now := time.Unix(1000, 0)
 	for look := 1; look <= freeWakes; look++ {
-		if pause := pace.Looked(now, time.Millisecond); (pause > 0) != (look == freeWakes) {
+		if pause := pace.Synced(now, time.Millisecond); (pause > 0) != (look == freeWakes) {
 			t.Fatalf("look %d is followed by a pause of %v", look, pause)
 		}
 	}
-	if pause := pace.Looked(now, time.Minute); pause != maxPause {
+	if pause := pace.Synced(now, time.Minute); pause != maxPause {
 		t.Errorf("a costly look is followed by a pause of %v", pause)
 	}
-	if pause := pace.Looked(now.Add(earnTime), time.Millisecond); pause != 0 {
+	if pause := pace.Synced(now.Add(earnTime), time.Millisecond); pause != 0 {
 		t.Errorf("after a rest the pause is %v", pause)
 	}
 }
 
 func TestContestedPasses(t *testing.T) {
-	var pace Pace
+	var pace RateLimiter
 	now := time.Unix(1000, 0)
 	for heal := 1; heal <= 2*contestHeals; heal++ {
 		pace.Healed(now)

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"slices"
 	"time"
 
 	"istio-cni/pkg/agentapi"
@@ -20,6 +21,8 @@ const (
 	beat = 2 * time.Second
 	// An agent that misses so many beats was frozen or starved, and was not watching.
 	missedBeats = 3
+	// keptBeats reach back further than a sync can be put off.
+	keptBeats = 8
 )
 
 type file struct {
@@ -30,7 +33,7 @@ type file struct {
 // Open continues the history in a run directory. If that cannot be read, it returns why, and a log
 // that vouches only from now on.
 func Open(runDir string, now time.Time) (*Log, error) {
-	l := &Log{path: agentapi.HistoryPath(runDir), since: now, pods: map[string]*agentapi.PodHistory{}, unsaved: true, lastBeat: now}
+	l := &Log{path: agentapi.HistoryPath(runDir), since: now, pods: map[string]*agentapi.PodHistory{}, unsaved: true, beats: []time.Time{now}}
 	stored, lastSign, err := read(l.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return l, nil
@@ -63,12 +66,16 @@ func read(path string) (stored file, modified time.Time, err error) {
 	return stored, info.ModTime(), err
 }
 
-// Watching returns a recent time at which an agent was surely running. It is the beat before last,
-// since an agent that thaws may beat before it has heard what happened meanwhile.
-func (l *Log) Watching() time.Time {
+// RunningBefore returns a time shortly before t at which the agent was surely running, or the zero time. It is
+// the second beat before t, since an agent that thaws may beat before it has heard what happened meanwhile.
+func (l *Log) RunningBefore(t time.Time) time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.beatBefore
+	next, _ := slices.BinarySearchFunc(l.beats, t, time.Time.Compare)
+	if next < 2 {
+		return time.Time{}
+	}
+	return l.beats[next-2]
 }
 
 // Predecessor returns the last sign of life of the agent before this one, or the zero time.
@@ -99,10 +106,10 @@ func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 // Beat gives a sign of life, and saves what has changed.
 func (l *Log) Beat(now time.Time) error {
 	l.mu.Lock()
-	if now.Sub(l.lastBeat) > missedBeats*beat {
-		l.addAbsence(l.lastBeat, now)
+	if last := l.beats[len(l.beats)-1]; now.Sub(last) > missedBeats*beat {
+		l.addAbsence(last, now)
 	}
-	l.beatBefore, l.lastBeat = l.lastBeat, now
+	l.beats = append(l.beats[max(0, len(l.beats)-keptBeats):], now)
 	unsaved := l.unsaved
 	l.unsaved = false
 	l.mu.Unlock()

@@ -33,8 +33,8 @@ type Log struct {
 	absences []agentapi.Absence
 	pods     map[string]*agentapi.PodHistory
 	unsaved  bool
-	// lastBeat and beatBefore are the last two signs of life.
-	lastBeat, beatBefore time.Time
+	// beats are the last signs of life, oldest first.
+	beats []time.Time
 }
 
 func (l *Log) entry(pod Pod) *agentapi.PodHistory {

@@ -48,8 +48,8 @@ func TestAFrozenAgentWasNotWatching(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if got := l.Snapshot().Absences; len(got) != 1 || !got[0].From.Equal(at(4)) || !l.Watching().Equal(at(4)) {
-		t.Errorf("the absences are %v, and it was watching at %v", got, l.Watching())
+	if got := l.Snapshot().Absences; len(got) != 1 || !got[0].From.Equal(at(4)) || !l.RunningBefore(at(1000)).Equal(at(4)) {
+		t.Errorf("the absences are %v, and it was watching at %v", got, l.RunningBefore(at(1000)))
 	}
 }
 

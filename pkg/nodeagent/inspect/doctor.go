@@ -1,12 +1,9 @@
-// Package inspect says what is wrong with a node, and how to put it right. Judge works on facts that are
-// handed to it. docs/troubleshooting.md has a section for each check.
 package inspect
 
 import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
@@ -15,59 +12,40 @@ import (
 	"istio-cni/pkg/settings"
 )
 
-// Facts are what the agent knows of its node.
-type Facts struct {
-	Settings *settings.Settings
-	Backend  rules.Backend
-	// Installer holds the findings about the node's files.
-	Installer    []agentapi.Finding
-	FailedTrials []Trial
-	// Unprotectable is why PROTECT_RULES has no effect, and ProbeRule why that rule may not be in place.
-	Unprotectable, ProbeRule error
+// evidence is all that doctor's checks of a node go by.
+type evidence struct {
+	settings *settings.Settings
+	backend  rules.Backend
+	// installer holds the findings about the node's files.
+	installer    []agentapi.Finding
+	failedTrials []trial
+	// unprotectable is why PROTECT_RULES=true has no effect, and probeRule why that rule may not be in place.
+	unprotectable, probeRule error
 
-	APIConnected, ZtunnelReady, GateConnected bool
-	// GateExpected says that the gate is required, or has been connected before.
-	GateExpected bool
-	// DropIn says that our entry is in a drop-in file.
-	DropIn bool
-	// UncalledPods counts the pods that have started without the plugin, if it has never been called.
-	UncalledPods int
-	// Cilium is the data of Cilium's ConfigMap.
-	Cilium map[string]string
-	Pods   []Pod
-	Probes []*Probe
+	apiConnected, ztunnelReady, gateConnected bool
+	// gateExpected says that the gate is required, or has been connected before.
+	gateExpected bool
+	// dropIn says that our entry is in a drop-in file.
+	dropIn bool
+	// uncalledPods counts the pods that have started without the plugin, if it has never been called.
+	uncalledPods int
+	// cilium is the data of Cilium's ConfigMap.
+	cilium map[string]string
+	pods   []Pod
+	probes []*probe
 }
 
-// A Pod is one pod as it is now.
-type Pod struct {
-	agentapi.PodStatus
-	// Networks is its Multus annotation.
-	Networks         string
-	SandboxedRuntime string
-	AnnotationErr    error
-	Contested        bool
-}
-
-type findings []agentapi.Finding
-
-func (f *findings) add(check, problem, fix string) { f.addFor("", check, problem, fix) }
-
-func (f *findings) addFor(pod, check, problem, fix string) {
-	problem = strings.ReplaceAll(problem, "\n", "; ")
-	*f = append(*f, agentapi.Finding{Check: check, Problem: problem, Fix: fix, Pod: pod})
-}
-
-// Judge returns the findings, in order of their checks.
-func Judge(facts Facts) []agentapi.Finding {
-	f := findings(slices.Clone(facts.Installer))
-	f.judgeKernel(facts)
-	f.judgePeers(facts)
-	f.judgeCilium(facts)
-	for _, pod := range facts.Pods {
-		f.judgePod(pod, facts)
+// runChecks returns the findings, in the order of their checks' names.
+func runChecks(found evidence) []agentapi.Finding {
+	f := agentapi.Findings(slices.Clone(found.installer))
+	checkKernel(&f, found)
+	checkPeers(&f, found)
+	checkCilium(&f, found)
+	for _, pod := range found.pods {
+		checkPod(&f, pod, found)
 	}
-	for _, probe := range facts.Probes {
-		f.judgeProbe(probe)
+	for _, probe := range found.probes {
+		checkProbe(&f, probe)
 	}
 	slices.SortStableFunc(f, func(a, b agentapi.Finding) int {
 		return cmp.Or(cmp.Compare(a.Check, b.Check), cmp.Compare(a.Problem, b.Problem))
@@ -75,99 +53,99 @@ func Judge(facts Facts) []agentapi.Finding {
 	return f
 }
 
-func (f *findings) judgeKernel(facts Facts) {
-	for _, trial := range facts.FailedTrials {
-		f.add("kernel", fmt.Sprintf("With %s this node cannot %s: %v", facts.Backend, trial.Purpose, trial.Err),
-			"Give the node's kernel "+trial.Modules+", or try the other value of NATIVE_NFTABLES.")
+func checkKernel(f *agentapi.Findings, found evidence) {
+	for _, trial := range found.failedTrials {
+		f.Add("kernel", fmt.Sprintf("With %s this node cannot %s: %v", found.backend, trial.purpose, trial.err),
+			"Give the node's kernel "+trial.modules+", or try the other value of NATIVE_NFTABLES.")
 	}
-	if facts.Unprotectable != nil {
-		f.add("protection", fmt.Sprintf("PROTECT_RULES has no effect on this node: %v", facts.Unprotectable),
+	if found.unprotectable != nil {
+		f.Add("protection", fmt.Sprintf("PROTECT_RULES has no effect on this node: %v", found.unprotectable),
 			"Use nftables on Linux 6.9 or later, or turn protectRules off. Rules are healed as usual meanwhile.")
 	}
-	if facts.ProbeRule != nil {
-		f.add("probe", fmt.Sprintf("The node's probe rule cannot be written: %v", facts.ProbeRule),
+	if found.probeRule != nil {
+		f.Add("probe", fmt.Sprintf("The node's probe rule cannot be written: %v", found.probeRule),
 			"Look for another program that holds the node's xtables lock, or keeps changing its rules.")
 	}
 }
 
-func (f *findings) judgePeers(facts Facts) {
-	set := facts.Settings
-	if !facts.APIConnected {
-		f.add("api-server", "The agent is not watching the API server, so it misses new pods and changed labels.",
+func checkPeers(f *agentapi.Findings, found evidence) {
+	set := found.settings
+	if !found.apiConnected {
+		f.Add("api-server", "The agent is not watching the API server, so it misses new pods and changed labels.",
 			"Check that the node reaches the API server, and that the agent's service account may watch pods.")
 	}
-	if set.Mesh.Ambient && !facts.ZtunnelReady {
-		f.add("ztunnel", "No ztunnel is connected, so no ambient pod can start here.",
+	if set.Mesh.Ambient && !found.ztunnelReady {
+		f.Add("ztunnel", "No ztunnel is connected, so no ambient pod can start here.",
 			"Check that a ztunnel pod runs on this node and mounts the directory of "+set.ZtunnelSocket+".")
 	}
-	if facts.GateExpected && !facts.GateConnected {
-		f.add("nri", "The NRI gate is not connected to "+set.NRISocket+", so it holds nothing back.",
+	if found.gateExpected && !found.gateConnected {
+		f.Add("nri", "The NRI gate is not connected to "+set.NRISocket+", so it holds nothing back.",
 			"Turn NRI on in the runtime (it is on from containerd 2.0 and CRI-O 1.30), or turn the gate off.")
 	}
-	if facts.UncalledPods > 0 {
-		f.add("plugin-not-called", "Pods keep starting, and the runtime has never called the plugin.",
+	if found.uncalledPods > 0 {
+		f.Add("plugin-not-called", "Pods keep starting, and the runtime has never called the plugin.",
 			"Set cniConfDir and cniBinDir, or global.platform, to the directories that the runtime reads.")
 	}
 }
 
-func (f *findings) judgeCilium(facts Facts) {
-	config, set := facts.Cilium, facts.Settings
-	if config["cni-exclusive"] == "true" && set.Install.Chained && !facts.DropIn {
-		f.add("cilium-exclusive", "Cilium runs in exclusive mode, in which it removes our entry from its config.",
+func checkCilium(f *agentapi.Findings, found evidence) {
+	config, set := found.cilium, found.settings
+	if config["cni-exclusive"] == "true" && set.Install.Chained && !found.dropIn {
+		f.Add("cilium-exclusive", "Cilium runs in exclusive mode, in which it removes our entry from its config.",
 			"Set cni.exclusive=false in Cilium's chart.")
 	}
 	if config["enable-bpf-masquerade"] == "true" && set.Mesh.Ambient {
-		f.add("cilium-masquerade", "Cilium masquerades in BPF, which breaks the health probes of ambient pods.",
+		f.Add("cilium-masquerade", "Cilium masquerades in BPF, which breaks the health probes of ambient pods.",
 			"Set bpf.masquerade=false in Cilium's chart.")
 	}
 	replacesKubeProxy := slices.Contains([]string{"true", "strict"}, config["kube-proxy-replacement"])
 	balancesSockets := replacesKubeProxy || config["bpf-lb-sock"] == "true"
 	if balancesSockets && config["bpf-lb-sock-hostns-only"] != "true" {
-		f.add("cilium-socket-lb",
+		f.Add("cilium-socket-lb",
 			"Cilium's socket load balancer replaces a Service's address inside pods, so the mesh never sees the Service.",
 			"Set socketLB.hostNamespaceOnly=true in Cilium's chart.")
 	}
 }
 
-func (f *findings) judgePod(pod Pod, facts Facts) {
+func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 	name := pod.Namespace + "/" + pod.Name
 	inMesh := pod.Mode != mesh.None
-	if inMesh && !facts.Settings.Install.Chained && !facts.GateConnected && !mesh.MultusListsPlugin(pod.Networks) {
-		f.addFor(name, "multus",
+	if inMesh && !found.settings.Install.Chained && !found.gateConnected && !mesh.MultusListsPlugin(pod.Object.Annotations[annotation.Networks]) {
+		f.AddFor(name, "multus",
 			name+" lacks istio-cni in "+annotation.Networks+", so Multus starts it without the plugin.",
 			"Add "+mesh.MultusAttachment+" to that annotation; install-cni annotate does it for a manifest.")
 	}
 	if pod.Contested {
-		f.addFor(name, "contested", "Something in "+name+" keeps undoing its rules.",
+		f.AddFor(name, "contested", "Something in "+name+" keeps undoing its rules.",
 			"Stop the program that changes them. On nftables from Linux 6.9, protectRules keeps it from flushing them.")
 	}
 
 	// A missing ztunnel has a finding of its own.
-	onlyLacksZtunnel := pod.Mode == mesh.Ambient && pod.State == agentapi.Unserved && !facts.ZtunnelReady
+	onlyLacksZtunnel := pod.Mode == mesh.Ambient && pod.State == agentapi.Unserved && !found.ztunnelReady
 	switch {
 	case inMesh && pod.SandboxedRuntime != "":
-		f.addFor(name, "sandboxed-runtime",
+		f.AddFor(name, "sandboxed-runtime",
 			name+" has the runtime class "+pod.SandboxedRuntime+", whose own network stack these rules cannot reach.",
 			"Use another runtime class, or take the pod out of the mesh.")
 	case pod.AnnotationErr != nil && pod.State == agentapi.Unserved && !onlyLacksZtunnel:
-		f.addFor(name, "annotation", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
+		f.AddFor(name, "annotation", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
 			"Let the agent's service account patch pods/status, in RBAC and in any admission policy. "+
 				"The agent keeps trying.")
 	case !pod.State.Healthy() && !onlyLacksZtunnel:
-		f.addFor(name, "pod", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
+		f.AddFor(name, "pod", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
 			"Run install-cni explain "+name+".")
 	}
 }
 
-func (f *findings) judgeProbe(probe *Probe) {
-	if probe.StrictSecurityGroup {
-		f.addFor(probe.Pod, "eks-security-groups",
-			probe.Pod+" has a security group in strict mode, which sends the node's traffic to it through the VPC.",
+func checkProbe(f *agentapi.Findings, probe *probe) {
+	if probe.strictSecurityGroup {
+		f.AddFor(probe.pod, "eks-security-groups",
+			probe.pod+" has a security group in strict mode, which sends the node's traffic to it through the VPC.",
 			"Set POD_SECURITY_GROUP_ENFORCING_MODE=standard on aws-node, and restart the pod.")
 	}
-	if probe.Err != nil {
-		f.addFor(probe.Pod, "probe",
-			fmt.Sprintf("A health probe to %s at %s does not get through: %v", probe.Pod, probe.Addr, probe.Err),
+	if probe.err != nil {
+		f.AddFor(probe.pod, "probe",
+			fmt.Sprintf("A health probe to %s at %s does not get through: %v", probe.pod, probe.addr, probe.err),
 			"Let the probe addresses through network policies and the node's firewall; "+
 				"with Cilium, set cilium.probePolicy=true in our chart.")
 	}

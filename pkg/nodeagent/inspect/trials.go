@@ -17,38 +17,38 @@ import (
 
 const probeTimeout = time.Second
 
-// A Trial is one kind of capture, written into a scratch namespace.
-type Trial struct {
-	Purpose, Modules string
-	Err              error
+// A trial is one kind of capture, written into a scratch namespace.
+type trial struct {
+	purpose, modules string
+	err              error
 	capture          rules.Capture
 }
 
-// TryKernel returns the trials that fail.
-func TryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (failed []Trial) {
-	trials := []Trial{{
-		Purpose: "redirect traffic",
-		Modules: "nf_nat, and nft_redir or xt_REDIRECT and xt_owner",
+// tryKernel returns the trials that fail.
+func tryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (failed []trial) {
+	trials := []trial{{
+		purpose: "redirect traffic",
+		modules: "nf_nat, and nft_redir or xt_REDIRECT and xt_owner",
 		capture: rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true}},
 	}, {
-		Purpose: "capture DNS",
-		Modules: "conntrack zones, and nft_ct or xt_CT",
+		purpose: "capture DNS",
+		modules: "conntrack zones, and nft_ct or xt_CT",
 		capture: rules.Capture{Sidecar: &rules.Sidecar{DNS: true}},
 	}, {
-		Purpose: "capture sidecar pods in TPROXY mode",
-		Modules: "nft_tproxy or xt_TPROXY",
+		purpose: "capture sidecar pods in TPROXY mode",
+		modules: "nft_tproxy or xt_TPROXY",
 		capture: rules.Capture{Sidecar: &rules.Sidecar{AllInbound: true, TProxy: true}},
 	}}
 	if node.Ambient {
-		trials = append(trials, Trial{
-			Purpose: "capture ambient pods",
-			Modules: "policy routing, connection marks and, unless AMBIENT_IPV6 is false, IPv6 NAT",
+		trials = append(trials, trial{
+			purpose: "capture ambient pods",
+			modules: "policy routing, connection marks and, unless AMBIENT_IPV6 is false, IPv6 NAT",
 			capture: rules.Capture{Ambient: &rules.Ambient{IPv6: node.IPv6, Probe: node.Probe}},
 		})
 	}
 	for i, trial := range trials {
-		trial.Err = redirect.Try(ctx, backend, trial.capture)
-		if trial.Err == nil {
+		trial.err = redirect.Try(ctx, backend, trial.capture)
+		if trial.err == nil {
 			continue
 		}
 		failed = append(failed, trial)
@@ -60,20 +60,20 @@ func TryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (
 	return failed
 }
 
-// A Probe is a health probe to one address of an enrolled pod.
-type Probe struct {
-	Pod                 string
-	NS                  *netns.NS
-	Addr                netip.Addr
-	StrictSecurityGroup bool
-	Err                 error
+// A probe is a health probe to one address of an enrolled pod.
+type probe struct {
+	pod                 string
+	ns                  *netns.NS
+	addr                netip.Addr
+	strictSecurityGroup bool
+	err                 error
 }
 
-// Try connects from the node, as the kubelet does, to a listener of our own in the pod, and sets Err.
-func (p *Probe) Try(ctx context.Context, host *netns.NS, source rules.ProbeSource) {
+// try connects from the node, as the kubelet does, to a listener of our own in the pod, and sets err.
+func (p *probe) try(ctx context.Context, host *netns.NS, source rules.ProbeSource) {
 	var listener *net.TCPListener
-	err := p.NS.Do(func() (err error) {
-		listener, err = net.ListenTCP("tcp", &net.TCPAddr{IP: p.Addr.AsSlice()})
+	err := p.ns.Do(func() (err error) {
+		listener, err = net.ListenTCP("tcp", &net.TCPAddr{IP: p.addr.AsSlice()})
 		return err
 	})
 	if err == nil {
@@ -82,7 +82,7 @@ func (p *Probe) Try(ctx context.Context, host *netns.NS, source rules.ProbeSourc
 	}
 	// A closed namespace is that of a pod which has ended meanwhile.
 	if !errors.Is(err, os.ErrClosed) {
-		p.Err = err
+		p.err = err
 	}
 }
 

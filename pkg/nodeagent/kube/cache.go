@@ -6,6 +6,8 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,12 +37,13 @@ type Cache struct {
 	changed    func(uid string, change Change)
 	pods       *feed[*Pod]
 	namespaces *feed[*Namespace]
+	listed     chan struct{}
 }
 
 // NewCache returns a cache that keeps the namespace labels with these keys. It calls changed, which
 // must not block, for each pod that changes.
 func (c *Client) NewCache(log *slog.Logger, labelKeys []string, changed func(uid string, change Change)) *Cache {
-	k := &Cache{client: c, changed: changed}
+	k := &Cache{client: c, changed: changed, listed: make(chan struct{})}
 	k.pods = &feed[*Pod]{
 		client:        c.rest,
 		log:           log,
@@ -86,7 +89,7 @@ func (k *Cache) podChanged(before, after *Pod) {
 }
 
 func (k *Cache) namespaceChanged(before, after *Namespace) {
-	// The agent looks at every pod after the first list.
+	// The agent syncs every pod after the first list.
 	if after == nil || !k.namespaces.store.hasListed() || before != nil && maps.Equal(before.Labels, after.Labels) {
 		return
 	}
@@ -101,21 +104,23 @@ func (k *Cache) namespaceChanged(before, after *Namespace) {
 func (k *Cache) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	running.Go(func() { k.pods.run(ctx) })
-	k.namespaces.run(ctx)
-	running.Wait()
-}
-
-// WaitForList reports whether the cache was filled before ctx was done.
-func (k *Cache) WaitForList(ctx context.Context) bool {
+	running.Go(func() { k.namespaces.run(ctx) })
+	defer running.Wait()
 	for _, listed := range []chan struct{}{k.pods.store.listed, k.namespaces.store.listed} {
 		select {
 		case <-listed:
 		case <-ctx.Done():
-			return false
+			return
 		}
 	}
-	return true
+	close(k.listed)
 }
+
+// Listed returns a channel that is closed once the pods and the namespaces have been listed.
+func (k *Cache) Listed() <-chan struct{} { return k.listed }
+
+// HasListed reports whether that has happened.
+func (k *Cache) HasListed() bool { return k.pods.store.hasListed() && k.namespaces.store.hasListed() }
 
 // Connected reports that both watches are open.
 func (k *Cache) Connected() bool { return k.pods.store.connected() && k.namespaces.store.connected() }
@@ -176,3 +181,24 @@ func (k *Cache) Pods() []*Pod { return k.pods.store.all() }
 
 // Namespace returns the namespace with this name, or nil.
 func (k *Cache) Namespace(name string) *Namespace { return k.namespaces.store.named("", name) }
+
+// PodUIDs returns the UIDs of all of the node's pods.
+func (k *Cache) PodUIDs() (uids []string) {
+	for _, pod := range k.Pods() {
+		uids = append(uids, string(pod.UID))
+	}
+	return uids
+}
+
+// UnsharedIPs returns the addresses in a pod's status that no other pod reports.
+func (k *Cache) UnsharedIPs(obj *Pod) []netip.Addr {
+	ips := obj.IPs()
+	for _, other := range k.Pods() {
+		if other.UID == obj.UID || other.Finished() {
+			continue
+		}
+		taken := other.IPs()
+		ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool { return slices.Contains(taken, ip) })
+	}
+	return ips
+}

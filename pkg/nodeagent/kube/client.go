@@ -120,14 +120,6 @@ func (c *Client) ConfigMap(ctx context.Context, namespace, name string) (map[str
 	return configMap.Data, err
 }
 
-// RuntimeHandler reads the handler of a runtime class.
-func (c *Client) RuntimeHandler(ctx context.Context, class string) (string, error) {
-	var runtimeClass struct{ Handler string }
-	req := c.rest.Get().AbsPath("/apis/node.k8s.io/v1").Resource("runtimeclasses").Name(class)
-	err := get(ctx, req, &runtimeClass)
-	return runtimeClass.Handler, err
-}
-
 // Annotate sets an annotation.
 func (c *Client) Annotate(ctx context.Context, pod PodRef, key, value string) error {
 	return c.patchMetadata(ctx, pod, "annotations", document{key: value})

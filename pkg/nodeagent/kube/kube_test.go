@@ -72,7 +72,7 @@ func TestTheCacheFollowsPodsAndTheLabelsThatMatter(t *testing.T) {
 		})
 	}
 	during(t, cache.Run)
-	cache.WaitForList(t.Context())
+	<-cache.Listed()
 	if got := cache.Pod("first").IPs(); !slices.Equal(got, []netip.Addr{netip.MustParseAddr("10.0.0.9")}) {
 		t.Errorf("an address with leading zeros is read as %v", got)
 	}
@@ -135,7 +135,7 @@ func TestAWatchThatIsBehindCannotUndoADirectRead(t *testing.T) {
 
 func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {
 	server, client := connect(t)
-	outbox := NewOutbox(quiet, func() bool { return false })
+	outbox := NewOutbox(quiet)
 	during(t, outbox.Run)
 	var told atomic.Int32
 	label := func(value string) Write {
@@ -163,7 +163,7 @@ func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {
 
 func TestAWriteThatKeepsTimingOutCountsAsRefused(t *testing.T) {
 	t.Parallel()
-	outbox := NewOutbox(slog.New(slog.DiscardHandler), func() bool { return false })
+	outbox := NewOutbox(slog.New(slog.DiscardHandler))
 	outbox.Put("key", Write{Send: func(context.Context) error { return context.DeadlineExceeded }})
 	defer outbox.queue.ShutDown()
 	for try := range webhookTries + 1 {

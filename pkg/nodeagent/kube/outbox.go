@@ -16,10 +16,7 @@ const (
 	outboxWorkers = 4
 	// outboxSize is far above what the pods of the largest node ask for at once.
 	outboxSize = 8192
-	// maxYield is the longest that a write waits for more urgent work. The kubelet takes longer to
-	// report a new pod's address, and until then no peer knows of the pod.
-	maxYield   = time.Second
-	yieldPause = 10 * time.Millisecond
+	drainPoll  = 10 * time.Millisecond
 	// refusalPause is the pause after a refusal, which a quick retry would only meet again.
 	refusalPause = 10 * time.Second
 	// An admission webhook that is down gives internal errors or timeouts. After so many they count as a refusal.
@@ -38,28 +35,24 @@ type Write struct {
 
 type pendingWrite struct {
 	Write
-	queued time.Time
 	// refusal is guarded by the outbox's lock.
 	refusal error
 }
 
 // An Outbox makes writes in the background, and retries each until it is done, cancelled or expired.
 type Outbox struct {
-	log *slog.Logger
-	// busy reports that more urgent work is going on.
-	busy  func() bool
+	log   *slog.Logger
 	queue workqueue.TypedRateLimitingInterface[string]
 
 	mu      sync.Mutex
 	pending map[string]*pendingWrite
 }
 
-// NewOutbox returns an outbox whose writes yield, briefly, while busy returns true.
-func NewOutbox(log *slog.Logger, busy func() bool) *Outbox {
+// NewOutbox returns an outbox that sends while Run runs.
+func NewOutbox(log *slog.Logger) *Outbox {
 	backoff := workqueue.NewTypedItemExponentialFailureRateLimiter[string](100*time.Millisecond, 5*time.Second)
 	return &Outbox{
 		log:     log,
-		busy:    busy,
 		queue:   workqueue.NewTypedRateLimitingQueue(backoff),
 		pending: map[string]*pendingWrite{},
 	}
@@ -74,7 +67,7 @@ func (o *Outbox) Put(key string, w Write) {
 		o.log.Error("too many writes are waiting for the API server, so this one is dropped", "write", key)
 		return
 	}
-	o.pending[key] = &pendingWrite{Write: w, queued: time.Now()}
+	o.pending[key] = &pendingWrite{Write: w}
 	o.queue.Forget(key)
 	o.queue.Add(key)
 }
@@ -106,7 +99,7 @@ func (o *Outbox) Len() int {
 
 // Drain waits until no write is waiting, or ctx is done.
 func (o *Outbox) Drain(ctx context.Context) {
-	_ = wait.PollUntilContextCancel(ctx, yieldPause, true, func(context.Context) (bool, error) {
+	_ = wait.PollUntilContextCancel(ctx, drainPoll, true, func(context.Context) (bool, error) {
 		return o.Len() == 0, nil
 	})
 }
@@ -138,10 +131,6 @@ func (o *Outbox) current(key string) *pendingWrite {
 
 func (o *Outbox) send(ctx context.Context, key string) {
 	w := o.current(key)
-	for w != nil && o.busy() && time.Since(w.queued) < maxYield {
-		time.Sleep(yieldPause)
-		w = o.current(key)
-	}
 	if w == nil {
 		o.queue.Forget(key)
 		return

@@ -38,9 +38,9 @@ type Agent interface {
 	Capture(context.Context, Sandbox) error
 	// Adopt tells the agent of a sandbox that was running before the gate connected.
 	Adopt(context.Context, Sandbox)
-	// KnowsEnough reports, without waiting, that the last look found this very sandbox captured, or that
+	// IsKnownSafe reports, without waiting, that the agent last found this very sandbox captured, or that
 	// its pod was outside the mesh when last heard of.
-	KnowsEnough(Sandbox) bool
+	IsKnownSafe(Sandbox) bool
 }
 
 // A session answers the calls of one connection to the runtime.
@@ -98,7 +98,7 @@ func (s *session) await(sandbox Sandbox) error {
 	case <-time.After(cmp.Or(s.timeout(), stub.DefaultRequestTimeout)/2 - replyMargin):
 	}
 	// A pod that never restarts would fail for good, only because the agent is slow.
-	if s.agent.KnowsEnough(sandbox) {
+	if s.agent.IsKnownSafe(sandbox) {
 		return nil
 	}
 	return errUnfinished

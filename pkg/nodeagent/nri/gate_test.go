@@ -22,7 +22,7 @@ var errNoZtunnel = errors.New("no ztunnel")
 type fakeAgent struct {
 	takes       time.Duration
 	answer      error
-	knowsEnough bool
+	isKnownSafe bool
 
 	captures, adoptions atomic.Int32
 }
@@ -47,7 +47,7 @@ func (a *fakeAgent) Adopt(ctx context.Context, _ Sandbox) {
 	}
 }
 
-func (a *fakeAgent) KnowsEnough(Sandbox) bool { return a.knowsEnough }
+func (a *fakeAgent) IsKnownSafe(Sandbox) bool { return a.isKnownSafe }
 
 func newSession(t *testing.T, agent Agent, timeout time.Duration) *session {
 	s := &session{ctx: t.Context(), agent: agent, attempts: map[string]*attempt{}}
@@ -76,9 +76,9 @@ func TestWhichContainersAreHeldBack(t *testing.T) {
 		"captured":                {&fakeAgent{}, nil},
 		"captured after a moment": {&fakeAgent{takes: 500 * time.Millisecond}, nil},
 		"failed":                  {&fakeAgent{answer: errNoZtunnel}, errNoZtunnel},
-		"failed, though known":    {&fakeAgent{answer: errNoZtunnel, knowsEnough: true}, errNoZtunnel},
+		"failed, though known":    {&fakeAgent{answer: errNoZtunnel, isKnownSafe: true}, errNoZtunnel},
 		"slow":                    {&fakeAgent{takes: time.Hour}, errUnfinished},
-		"slow, but known":         {&fakeAgent{takes: time.Hour, knowsEnough: true}, nil},
+		"slow, but known":         {&fakeAgent{takes: time.Hour, isKnownSafe: true}, nil},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			err := create(newSession(t, c.agent, 2*time.Second), "a")

@@ -34,18 +34,18 @@ type conn struct {
 
 	// These are guarded by the server's lock.
 	synced, busy bool
-	has          map[string]outcome
+	has          map[string]answer
 	queue        []string
 }
 
-// An outcome is ztunnel's answer for one workload. A kept workload has no namespace.
-type outcome struct {
+// An answer is what ztunnel said of one workload. A kept workload has no namespace.
+type answer struct {
 	ns      *netns.NS
 	refusal error
 	at      time.Time
 }
 
-func (o outcome) due() bool { return o.refusal != nil && time.Since(o.at) >= retryAfter }
+func (o answer) due() bool { return o.refusal != nil && time.Since(o.at) >= retryAfter }
 
 func (c *conn) mark(uid string) {
 	c.queue = append(c.queue, uid)
@@ -58,7 +58,7 @@ func (c *conn) mark(uid string) {
 // Handle serves one ztunnel until it goes or the socket is closed. Do not accept any before the
 // workloads are complete: ztunnel stops every proxy that its snapshot leaves out.
 func (s *Server) Handle(ctx context.Context, socket *net.UnixConn) {
-	c := &conn{socket: socket, packets: make(chan []byte), wake: make(chan struct{}, 1), has: map[string]outcome{}}
+	c := &conn{socket: socket, packets: make(chan []byte), wake: make(chan struct{}, 1), has: map[string]answer{}}
 	var reader sync.WaitGroup
 	reading, stop := context.WithCancel(ctx)
 	reader.Go(func() { c.read(reading) })
@@ -157,7 +157,6 @@ func (s *Server) talk(c *conn) error {
 func (s *Server) snapshot(c *conn) error {
 	s.update(func() {
 		s.conns = append(s.conns, c)
-		s.lastHello = time.Now()
 		c.queue = slices.Collect(maps.Keys(s.want))
 	})
 	// The queue takes in what changes meanwhile, so a sandbox that is replaced is still named.
@@ -218,7 +217,7 @@ func (s *Server) sync(c *conn, uid string) error {
 	var synced bool
 	s.update(func() {
 		synced = c.synced
-		c.has[uid] = outcome{ns, refusal, time.Now()}
+		c.has[uid] = answer{ns, refusal, time.Now()}
 		if request.GetDel() != nil {
 			delete(c.has, uid)
 		}

@@ -38,10 +38,9 @@ type Server struct {
 	log      *slog.Logger
 	answered func(uid string)
 
-	mu        sync.Mutex
-	want      map[string]Workload
-	conns     []*conn // oldest first
-	lastHello time.Time
+	mu    sync.Mutex
+	want  map[string]Workload
+	conns []*conn // oldest first
 	// progress is closed and replaced whenever a connection gets an answer, comes or goes.
 	progress chan struct{}
 }
@@ -123,17 +122,6 @@ func (s *Server) Drain(ctx context.Context) {
 	s.until(ctx, func() bool {
 		return !slices.ContainsFunc(s.conns, func(c *conn) bool { return c.busy || len(c.queue) > 0 })
 	})
-}
-
-// Yield waits for a snapshot that is being sent, until it is a second old. It lets the caller keep
-// other work from slowing the snapshot down.
-func (s *Server) Yield(ctx context.Context) {
-	s.mu.Lock()
-	deadline := s.lastHello.Add(time.Second)
-	s.mu.Unlock()
-	ctx, cancel := context.WithDeadline(ctx, deadline)
-	defer cancel()
-	s.until(ctx, func() bool { return !slices.ContainsFunc(s.conns, func(c *conn) bool { return !c.synced }) })
 }
 
 func (s *Server) until(ctx context.Context, holds func() bool) {

@@ -1,4 +1,4 @@
-package nodeagent
+package inspect
 
 import (
 	"bytes"
@@ -8,13 +8,13 @@ import (
 // recentLogSize is the most that a bundle holds of the log, in bytes.
 const recentLogSize = 256 << 10
 
-// A recentLog keeps the last whole lines that were written to it.
-type recentLog struct {
+// A RecentLog keeps the last whole lines that were written to it.
+type RecentLog struct {
 	mu   sync.Mutex
 	text []byte
 }
 
-func (l *recentLog) Write(line []byte) (int, error) {
+func (l *RecentLog) Write(line []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.text = append(l.text, line...)
@@ -26,7 +26,7 @@ func (l *recentLog) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-func (l *recentLog) String() string {
+func (l *RecentLog) String() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return string(l.text)

@@ -9,7 +9,7 @@ const (
 	// A namespace may wake the agent freeWakes times in a row, and earns one more each earnTime.
 	freeWakes = 20
 	earnTime  = 500 * time.Millisecond
-	// After that it waits costFactor times as long as its last look took, which keeps it to a small
+	// After that it waits costFactor times as long as its last sync took, which keeps it to a small
 	// share of a core.
 	costFactor = 30
 	minPause   = 250 * time.Millisecond
@@ -20,15 +20,15 @@ const (
 	contestWindow = time.Minute
 )
 
-// A Pace slows down the looks at one namespace whose rules never stop changing. The zero value is ready.
-type Pace struct {
+// A RateLimiter slows down the syncs of one namespace whose rules never stop changing. The zero value is ready.
+type RateLimiter struct {
 	// spentUntil is when the namespace will have all its free wakes back.
 	spentUntil time.Time
 	heals      []time.Time
 }
 
-// Looked records a look that the kernel asked for, and returns how long the next such look must wait.
-func (p *Pace) Looked(now time.Time, took time.Duration) time.Duration {
+// Synced records a sync for a kernel event, and returns how long the next such sync must wait.
+func (p *RateLimiter) Synced(now time.Time, took time.Duration) time.Duration {
 	if p.spentUntil.Before(now) {
 		p.spentUntil = now
 	}
@@ -40,7 +40,7 @@ func (p *Pace) Looked(now time.Time, took time.Duration) time.Duration {
 }
 
 // Healed records that the rules had to be put back.
-func (p *Pace) Healed(now time.Time) {
+func (p *RateLimiter) Healed(now time.Time) {
 	p.heals = append(p.heals, now)
 	if len(p.heals) > contestHeals {
 		p.heals = slices.Delete(p.heals, 0, 1)
@@ -48,6 +48,6 @@ func (p *Pace) Healed(now time.Time) {
 }
 
 // Contested reports that something keeps undoing the rules.
-func (p *Pace) Contested(now time.Time) bool {
+func (p *RateLimiter) Contested(now time.Time) bool {
 	return len(p.heals) == contestHeals && now.Sub(p.heals[0]) < contestWindow
 }

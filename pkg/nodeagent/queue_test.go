@@ -1,0 +1,43 @@
+package nodeagent
+
+import (
+	"context"
+	"strconv"
+	"sync/atomic"
+	"testing"
+
+	"istio-cni/pkg/nodeagent/kube/kubetest"
+)
+
+// blockedQueue runs a queue whose syncs never end, and returns how many have begun.
+func blockedQueue(t *testing.T) (*queue, *atomic.Int32) {
+	q, running := newQueue(), newGroup(t.Context())
+	var begun atomic.Int32
+	running.run(func(ctx context.Context) {
+		q.run(ctx, func(string) {
+			begun.Add(1)
+			<-ctx.Done()
+		})
+	})
+	t.Cleanup(running.stop)
+	return q, &begun
+}
+
+func TestSlowPodsHoldUpNoOther(t *testing.T) {
+	q, begun := blockedQueue(t)
+	for i := range workers + 1 {
+		q.wake(strconv.Itoa(i))
+	}
+	kubetest.Eventually(t, "the last pod is synced", func() bool { return begun.Load() == workers+1 })
+}
+
+func TestASyncThatFindsTheLockTakenIsNotLost(t *testing.T) {
+	r := newRig(t)
+	p, err := r.reconciler.pods.lock(t.Context(), podUID)
+	must(t, err)
+	r.sync()
+	r.reconciler.pods.unlock(p)
+	if waiting := r.queue.urgent.Len(); waiting != 1 {
+		t.Errorf("%d pods were woken", waiting)
+	}
+}
