@@ -41,3 +41,11 @@ func TestASyncThatFindsTheLockTakenIsNotLost(t *testing.T) {
 		t.Errorf("%d pods were woken", waiting)
 	}
 }
+
+func TestTheSweepFindsAPodWhoseWakeWasDropped(t *testing.T) {
+	r := newRig(t)
+	r.putPod("ambient", nil)
+	if due, all := r.reconciler.dueUIDs(0), r.reconciler.allUIDs(); len(due) != 1 || len(all) != 1 {
+		t.Errorf("the sweep wakes %q, and a resync %q", due, all)
+	}
+}

@@ -27,7 +27,7 @@ func (r *reconciler) dueUIDs(round uint32) []string {
 // uidsOutsideTable lists the pods that something knows of, and that no sync has dealt with.
 func (r *reconciler) uidsOutsideTable() []string {
 	r.sandboxes.Records.RemoveLeftovers()
-	known := slices.Concat(r.sandboxes.Records.UIDs(), r.reporter.presentUIDs())
+	known := slices.Concat(r.cache.PodUIDs(), r.sandboxes.Records.UIDs(), r.reporter.presentUIDs())
 	return slices.DeleteFunc(known, func(uid string) bool { return r.pods.peek(uid) != nil })
 }
 
