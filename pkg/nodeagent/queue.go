@@ -16,6 +16,8 @@ const (
 	workers = 4
 	// slowAfter is when a sync stops counting against the workers, so that one pod's trouble holds up no other.
 	slowAfter = 200 * time.Millisecond
+	// maxSyncs limits the syncs of one lane, the slow ones included. On iptables each holds a thread and runs programs.
+	maxSyncs = 16
 	// sweepInterval leaves time to heal within 10 s where the kernel reports no changes.
 	sweepInterval = 8 * time.Second
 	// heartbeat stands in the queue in place of a pod's UID. Its arrival shows that an idle queue still moves.
@@ -97,6 +99,7 @@ func newLane() *lane {
 func (l *lane) run(ctx context.Context, syncPod func(uid string)) {
 	context.AfterFunc(ctx, l.ShutDown)
 	var running errgroup.Group
+	running.SetLimit(maxSyncs)
 	defer func() { _ = running.Wait() }()
 	busyWorkers := make(chan struct{}, workers)
 	for {

@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"istio-cni/pkg/nodeagent/kube/kubetest"
 )
@@ -48,4 +50,17 @@ func TestTheSweepFindsAPodWhoseWakeWasDropped(t *testing.T) {
 	if due, all := r.reconciler.dueUIDs(0), r.reconciler.allUIDs(); len(due) != 1 || len(all) != 1 {
 		t.Errorf("the sweep wakes %q, and a resync %q", due, all)
 	}
+}
+
+func TestSlowSyncsHaveALimit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, begun := blockedQueue(t)
+		for i := range 100 {
+			q.wake(strconv.Itoa(i))
+		}
+		time.Sleep(time.Minute)
+		if got := begun.Load(); got <= workers || got > 20 {
+			t.Errorf("%d syncs run at once", got)
+		}
+	})
 }
