@@ -3,6 +3,7 @@ package nodeagent
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 )
@@ -46,7 +47,7 @@ func (h *health) WhyUnready() error {
 	}
 	_, installErr := h.installer.State()
 	err = errors.Join(err, installErr)
-	if current := h.phase.get(); current == phaseStarting || current == phaseWaiting {
+	if slices.Contains(startPhases, h.phase.get()) {
 		err = errors.Join(err, errNotListed)
 	}
 	if h.probes != nil {

@@ -61,6 +61,8 @@ func (l *lifecycle) run(ctx context.Context) error {
 		switch l.phase.get() {
 		case phaseStarting:
 			next, err = l.start(ctx)
+		case phaseStandby:
+			next = l.standBy(ctx)
 		case phaseWaiting:
 			next, err = l.healFromRecords(ctx)
 		case phaseServing:
@@ -86,17 +88,24 @@ func (l *lifecycle) start(ctx context.Context) (next phase, err error) {
 	case <-ctx.Done():
 		return phaseLeaving, nil
 	}
+	if l.otherAgentHasNode() {
+		return phaseStandby, nil
+	}
 	if l.probes != nil {
 		if err := l.probes.inherit(ctx); err != nil {
 			return "", fmt.Errorf("reading the node's probe rule: %w", err)
 		}
 	}
-	// Another agent that has the socket can do more than this one can yet.
-	if l.otherAgentHasNode() {
-		return phaseWaiting, nil
-	}
 	// The socket lets the operator ask about the node.
 	return phaseWaiting, l.listenForPlugin()
+}
+
+// standBy ends when this agent can do as much as the other, or when the other has gone.
+func (l *lifecycle) standBy(ctx context.Context) (next phase) {
+	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, false, func(context.Context) (bool, error) {
+		return l.cache.HasListed() || !l.otherAgentHasNode(), nil
+	})
+	return phaseStarting
 }
 
 func (l *lifecycle) healFromRecords(ctx context.Context) (next phase, err error) {
@@ -104,6 +113,8 @@ func (l *lifecycle) healFromRecords(ctx context.Context) (next phase, err error)
 	select {
 	case <-l.cache.Listed():
 		return phaseServing, l.takeNode(ctx)
+	case <-l.phase.displaced:
+		return phaseDisplaced, nil
 	case <-ctx.Done():
 		return phaseLeaving, nil
 	}

@@ -194,3 +194,16 @@ func TestTheOperatorsQuestionsAndTheMetricsAreAnswered(t *testing.T) {
 		t.Errorf("explain gives %+v, %v", reply, err)
 	}
 }
+
+func TestAnAgentWithNoListLeavesTheNodeToTheAgentThatHasIt(t *testing.T) {
+	first, _, stopFirst := servingRig(t)
+	first.cluster.AnswerReads(http.StatusServiceUnavailable)
+	second, kernel := first.successor()
+	second.launch()
+	time.Sleep(2 * listWait)
+	if second.rule.applies.Load() > 0 || kernel.rules().Ambient != nil || second.health.WhyUnready() == nil {
+		t.Fatal("the second agent has changed the kernel, or is ready")
+	}
+	stopFirst()
+	kubetest.Eventually(t, "the second agent heals the pod", func() bool { return kernel.rules().Ambient != nil })
+}

@@ -15,6 +15,8 @@ type phase string
 const (
 	// phaseStarting lasts until the agent knows every pod's sandbox, or gives up waiting for the API server.
 	phaseStarting phase = "starting"
+	// phaseStandby does nothing until the API server has listed the pods, because an earlier agent has the node.
+	phaseStandby phase = "standby"
 	// phaseWaiting heals the recorded sandboxes until the API server has listed the node's pods.
 	phaseWaiting phase = "waiting"
 	phaseServing phase = "serving"
@@ -23,6 +25,9 @@ const (
 	// phaseLeaving follows the signal to stop.
 	phaseLeaving phase = "leaving"
 )
+
+// startPhases are those in which the agent does not know all the pods yet.
+var startPhases = []phase{phaseStarting, phaseStandby, phaseWaiting}
 
 // startGrace is how long after the start of a phase a request of the runtime's waits for the agent to serve.
 const startGrace = 3 * time.Second
