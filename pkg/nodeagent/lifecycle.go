@@ -175,6 +175,13 @@ func (l *lifecycle) awaitOtherAgent(ctx context.Context) (next phase) {
 	l.nodeWorkers.reset()
 	l.pluginServer.reset()
 	l.phase.setSocket(nil)
+	// ztunnel dials the other agent only once this connection has closed, and that agent can protect a pod's
+	// rules only once this one has let go of them.
+	l.ztunnelServer.reset()
+	if l.hostRule != nil {
+		l.hostRule.Close()
+	}
+	l.reconciler.dropPods(ctx)
 	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, false, func(context.Context) (bool, error) {
 		return !l.otherAgentHasNode(), nil
 	})

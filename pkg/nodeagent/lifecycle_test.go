@@ -3,6 +3,7 @@ package nodeagent
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -206,4 +207,20 @@ func TestAnAgentWithNoListLeavesTheNodeToTheAgentThatHasIt(t *testing.T) {
 	}
 	stopFirst()
 	kubetest.Eventually(t, "the second agent heals the pod", func() bool { return kernel.rules().Ambient != nil })
+}
+
+func TestADisplacedAgentHandsZtunnelAndItsSandboxesOver(t *testing.T) {
+	first, _, _ := servingRig(t)
+	conn, err := net.Dial("unixpacket", first.set.ZtunnelSocket)
+	must(t, err)
+	defer func() { _ = conn.Close() }()
+	kubetest.Eventually(t, "ztunnel is connected", func() bool { return first.peer.Connections() == 1 })
+	second, _ := first.successor()
+	second.launch()
+	kubetest.Eventually(t, "the first agent has let go", func() bool {
+		return first.peer.Connections() == 0 && len(first.reconciler.pods.uids()) == 0
+	})
+	if reply := first.ask(agentapi.Status); reply.Error == "" {
+		t.Errorf("an agent that holds no pod answers for the node: %+v", reply.Node)
+	}
 }

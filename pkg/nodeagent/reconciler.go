@@ -264,6 +264,16 @@ func (r *reconciler) readRuntimeClasses(ctx context.Context) {
 	}
 }
 
+// dropPods empties the table, and closes what the pods hold. Their rules and records stay, for the next agent.
+func (r *reconciler) dropPods(ctx context.Context) {
+	r.pods.each(ctx, r.pods.uids(), leaversAtOnce, addTimeout, func(p *pod) {
+		r.withdraw(ctx, p)
+		r.patches.Cancel(annotationKey(p))
+		p.slot.Close()
+		p.obj = nil
+	})
+}
+
 // close closes what the pods hold, for an agent that has stopped.
 func (r *reconciler) close() {
 	for _, p := range r.pods.peekAll() {

@@ -122,5 +122,8 @@ func (s *server) admit(ctx context.Context, req *request) (reply agentapi.Reply,
 }
 
 func (s *server) answerOperator(ctx context.Context, question agentapi.Request) agentapi.Reply {
+	if s.phase.get() == phaseDisplaced {
+		return agentapi.Reply{Error: "another agent has taken over this node"}
+	}
 	return s.inspector.Answer(ctx, question)
 }

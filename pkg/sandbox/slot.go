@@ -168,9 +168,10 @@ func (s *Slot) end(ctx context.Context) {
 	s.soughtSince = time.Time{}
 }
 
-// Close closes the sandbox and leaves its record, for an agent that is stopping.
+// Close closes the sandbox and leaves its record, for an agent that gives up the node.
 func (s *Slot) Close() {
 	if s.current != nil {
+		s.registry.give(s.current.NS, s.uid)
 		s.current.close()
 		s.current = nil
 	}

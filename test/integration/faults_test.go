@@ -193,11 +193,14 @@ func TestTheFirstAgentServesAgainAfterASecond(t *testing.T) {
 	_, z, running := meshNode(n)
 	otherPorts := Env{"HEALTH_PORT": "8001", "MONITORING_PORT": "0", "INSPECT_PORT": "0"}
 	second := n.LaunchAgent(otherPorts, Env{"NATIVE_NFTABLES": "false"})
-	Eventually(t, afterSweep, func() error { return says(n.Operator("status"), 1, "iptables") })
-	// The first has stood down, or the two would move the pod back and forth.
+	Eventually(t, afterSweep, func() error { return contains(n.Operator("status").Stdout, "iptables") })
+	// The first does nothing now, or the two would move the pod back and forth.
 	Eventually(t, soon, func() error { return contains(netState(t, running.NS), "ISTIO_OUTPUT") })
-	second.Stop()
+	// ztunnel follows the second agent, so ambient pods still start.
+	Eventually(t, afterSweep, func() error { return Expect(z.Snapshots() == 2, "ztunnel stays with the first agent") })
+	Must(t, ambientPod(n).Add().Run().ServedBy(z))
 	Must(t, Expect(strings.Count(n.Log(), "took over the pod's rules") == 1, "the agents fought:\n%s", n.Log()))
+	second.Stop()
 
 	pod := ambientPod(n)
 	Eventually(t, afterSweep, func() error { return Expect(pod.NewSandbox().Call(Call{}).Status == 0, "ADD fails") })
@@ -220,6 +223,7 @@ func TestAnAgentOutOfDescriptorsHoldsUpNoPlainPod(t *testing.T) {
 		restore()
 		Must(t, errors.Join(plain.Is(Free), sidecar.Is(Sidecar)))
 		Eventually(t, soon, func() error { return contains(n.Operator("status").Stdout, "Back end") })
+		Must(t, contains(Read(n.RunDir+"/sandboxes/"+sidecar.UID+".json"), sidecar.ContainerID))
 	}
 	Must(t, contains(n.Log(), "out of descriptors"))
 }
