@@ -283,3 +283,15 @@ func TestAnImageThatAWebhookRewroteIsNoOtherRepository(t *testing.T) {
 		}
 	}
 }
+
+func TestAStrayChainOfIstiosIsNoGap(t *testing.T) {
+	r := newRig(t)
+	r.putPod("ambient", nil)
+	r.call(agentapi.Add, "a")
+	r.sandbox("a").drift = rules.Foreign
+	r.sync()
+	r.expectWrite("events", `"reason":"Healed"`)
+	if gaps := r.ask(agentapi.Report).History.Pods[0].Gaps; len(gaps) > 0 {
+		t.Errorf("the gaps are %+v", gaps)
+	}
+}

@@ -39,7 +39,8 @@ func (r *reporter) reportWrite(now *outcome) {
 	if w.repair == decide.Missed && now.status.Mode == mesh.Sidecar {
 		r.repairTried(settings.RepairInPlace, w.err)
 	}
-	if w.repair == decide.Missed || w.repair == decide.Healed {
+	// Beside rules of Istio's, ours have gone on capturing.
+	if w.repair == decide.Missed || w.repair == decide.Healed && !w.drift.Captures() {
 		gap := r.newGap(now, why)
 		r.history.Lost(history.Pod(now.pod), gap)
 		if w.err == nil {
