@@ -295,3 +295,17 @@ func TestAStrayChainOfIstiosIsNoGap(t *testing.T) {
 		t.Errorf("the gaps are %+v", gaps)
 	}
 }
+
+func TestASecondProblemGetsItsEventOnceTheFirstIsAMinuteOld(t *testing.T) {
+	r := newRig(t)
+	r.putPod("ambient", nil)
+	r.call(agentapi.Add, "a")
+	for _, problem := range []string{"first problem", "second problem"} {
+		r.sandbox("a").broken = errors.New(problem)
+		r.sync()
+	}
+	r.expectWrite("events", "first problem")
+	r.reporter.about(podUID).lastEvent[reasonNotCaptured] = time.Now().Add(-eventInterval)
+	r.sync()
+	r.expectWrite("events", "second problem")
+}

@@ -64,6 +64,11 @@ type reported struct {
 	lastEvent   map[eventReason]time.Time
 }
 
+// mayRepeat is the rate limit. PartlyCaptured has none, since it is sent only when the warnings change.
+func (r *reported) mayRepeat(reason eventReason) bool {
+	return reason == reasonPartlyCaptured || time.Since(r.lastEvent[reason]) >= eventInterval
+}
+
 func newReporter(env environment, m *metrics) *reporter {
 	past, err := history.Open(env.set.RunDir, time.Now())
 	if err != nil {
@@ -128,7 +133,13 @@ func (r *reporter) reportState(before, now *outcome) {
 	isTransient := now.transient && !now.trigger.Admits()
 	// An agent that was given no view of the processes would say the same of every pod that it cannot see.
 	hasProblem := now.problem != nil && !errors.Is(now.problem, decide.ErrNoProcesses) && !now.fromRecord
-	needsEvent := hasProblem && !said.problemSent && (!isTransient || time.Since(said.changedAt) > transientLimit)
+	reason := reasonNotCaptured
+	if now.annotationRefused {
+		reason = reasonAnnotationRefused
+	}
+	// A problem whose Event is rate-limited gets it at a later sync.
+	needsEvent := hasProblem && !said.problemSent && said.mayRepeat(reason) &&
+		(!isTransient || time.Since(said.changedAt) > transientLimit)
 	if !changed && !needsEvent && !runtimeAsked {
 		return
 	}
@@ -136,7 +147,7 @@ func (r *reporter) reportState(before, now *outcome) {
 	level := slog.LevelInfo
 	isFirstSight := !runtimeAsked && before.status.State == "" && status.State != agentapi.Captured
 	switch {
-	case needsEvent:
+	case needsEvent || hasProblem && changed && !isTransient:
 		level = slog.LevelWarn
 	case isTransient || isFirstSight:
 		level = slog.LevelDebug
@@ -153,10 +164,6 @@ func (r *reporter) reportState(before, now *outcome) {
 	r.log.LogAttrs(context.Background(), level, "pod "+string(status.State), attrs...)
 
 	if needsEvent {
-		reason := reasonNotCaptured
-		if now.annotationRefused {
-			reason = reasonAnnotationRefused
-		}
 		said.problemSent = true
 		r.event(now.pod, reason, fmt.Sprintf("The pod is %s: %s", status.State, status.Problem))
 	}
@@ -201,8 +208,7 @@ func (r *reporter) repairImpossible(pod kube.PodRef) {
 // event queues a Warning event, which is kept through an outage.
 func (r *reporter) event(pod kube.PodRef, reason eventReason, text string) {
 	said, now := r.about(pod.UID), time.Now()
-	// PartlyCaptured is not rate-limited, since it is sent only when the warnings change.
-	if now.Sub(said.lastEvent[reason]) < eventInterval && reason != reasonPartlyCaptured {
+	if !said.mayRepeat(reason) {
 		return
 	}
 	said.lastEvent[reason] = now
