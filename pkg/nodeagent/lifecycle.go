@@ -178,10 +178,7 @@ func (l *lifecycle) awaitOtherAgent(ctx context.Context) (next phase) {
 	// ztunnel dials the other agent only once this connection has closed, and that agent can protect a pod's
 	// rules only once this one has let go of them.
 	l.ztunnelServer.reset()
-	if l.hostRule != nil {
-		l.hostRule.Close()
-	}
-	l.reconciler.dropPods(ctx)
+	l.letGo(ctx)
 	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, false, func(context.Context) (bool, error) {
 		return !l.otherAgentHasNode(), nil
 	})
@@ -228,10 +225,15 @@ func (l *lifecycle) stop() {
 	for _, g := range []*group{l.nodeWorkers, l.workers, l.pluginServer, l.ztunnelServer, l.background} {
 		g.stop()
 	}
-	l.reconciler.close()
+	l.letGo(context.Background())
+}
+
+// letGo closes the probe rule first, so that dropping the pods takes none of their addresses out of it.
+func (l *lifecycle) letGo(ctx context.Context) {
 	if l.hostRule != nil {
 		l.hostRule.Close()
 	}
+	l.reconciler.dropPods(ctx)
 }
 
 // A group is goroutines that stop together.

@@ -224,3 +224,19 @@ func TestADisplacedAgentHandsZtunnelAndItsSandboxesOver(t *testing.T) {
 		t.Errorf("an agent that holds no pod answers for the node: %+v", reply.Node)
 	}
 }
+
+func TestAnExitWaitsForAQuestionThatHoldsAPod(t *testing.T) {
+	r, _, stop := servingRig(t)
+	p, err := r.reconciler.pods.lock(t.Context(), podUID)
+	must(t, err)
+	var question sync.WaitGroup
+	question.Go(func() {
+		defer r.reconciler.pods.unlock(p)
+		time.Sleep(time.Second)
+		if p.slot.Current() == nil {
+			t.Error("the sandbox was closed under its lock")
+		}
+	})
+	stop()
+	question.Wait()
+}

@@ -273,10 +273,3 @@ func (r *reconciler) dropPods(ctx context.Context) {
 		p.obj = nil
 	})
 }
-
-// close closes what the pods hold, for an agent that has stopped.
-func (r *reconciler) close() {
-	for _, p := range r.pods.peekAll() {
-		p.slot.Close()
-	}
-}
