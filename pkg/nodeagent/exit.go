@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -34,8 +35,10 @@ func (l *lifecycle) leave() error {
 	defer cancel()
 	departure, why := l.chooseDeparture(ctx, isDisplaced)
 	if departure != decide.Stay {
-		// This comes first, since an uninstall is about to take the agent's role away.
-		l.untaintOnLeaving(ctx)
+		// This starts at once, since an uninstall is about to take the agent's role away. The rest does not wait for it.
+		var untainting sync.WaitGroup
+		untainting.Go(func() { l.untaintOnLeaving(ctx) })
+		defer untainting.Wait()
 	}
 	// An agent that never knew all the pods must not touch the probe rule.
 	keepsProbeRule := wasServing && l.probes != nil
