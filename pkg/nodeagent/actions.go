@@ -105,6 +105,11 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 		}
 	}
 
+	if capture.Sidecar != nil && box.Sidecar == nil {
+		capture = r.captureForLife(ctx, box.Handle, capture, p.obj.IPs(), true)
+		current.plan.Capture = capture
+	}
+
 	before := knownBeforeWrite(p, capture)
 	if capture.Ambient != nil && !p.fromRecord {
 		// The record comes first, so that no crash leaves rules that nobody would take out.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"syscall"
 	"time"
@@ -227,7 +228,9 @@ func (r *reconciler) adoptSandbox(ctx context.Context, p *pod, req *request) boo
 
 // addSandbox makes the request's namespace the pod's sandbox, records it with its plan, and converges.
 func (r *reconciler) addSandbox(ctx context.Context, p *pod, req *request, current *pass) error {
-	current.plan.Capture = r.captureForLife(ctx, req, current.plan.Capture)
+	// The gate also sees the restart of a container in a running pod.
+	mayBeRunning := req.trigger == decide.Gate
+	current.plan.Capture = r.captureForLife(ctx, req.ns, current.plan.Capture, req.sandbox.IPs, mayBeRunning)
 	change, err := p.slot.Admit(ctx, req.sandbox, req.takeNS(), current.plan.Capture, req.asked)
 	if err != nil {
 		return err
@@ -239,12 +242,14 @@ func (r *reconciler) addSandbox(ctx context.Context, p *pod, req *request, curre
 	return nil
 }
 
-// captureForLife fixes what a sidecar's capture takes from the addresses of a new sandbox.
-func (r *reconciler) captureForLife(ctx context.Context, req *request, planned rules.Capture) rules.Capture {
-	fixed := redirect.ForNewSandbox(req.ns, planned, req.sandbox.IPs, r.set.Mesh.IPv6Primary)
-	if fixed.ResetsIPv6() && req.trigger == decide.Gate {
-		// The gate also sees a container restart in a running pod, which keeps the rules that it has.
-		if captures, _ := (&redirect.Pod{NS: req.ns}).Captures(ctx, planned); captures {
+// captureForLife fixes what a sidecar's capture takes from the addresses of its sandbox. A pod that runs with
+// rules already keeps those.
+func (r *reconciler) captureForLife(
+	ctx context.Context, ns *netns.NS, planned rules.Capture, assigned []netip.Addr, mayBeRunning bool,
+) rules.Capture {
+	fixed := redirect.ForNewSandbox(ns, planned, assigned, r.set.Mesh.IPv6Primary)
+	if fixed.ResetsIPv6() && mayBeRunning {
+		if captures, _ := (&redirect.Pod{NS: ns}).Captures(ctx, planned); captures {
 			return planned
 		}
 	}

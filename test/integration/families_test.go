@@ -100,3 +100,13 @@ func TestNoSidecarIsResetInAClusterWhosePrimaryFamilyIsIPv6(t *testing.T) {
 		Must(t, Expect(resets != ipv6Primary, "with IPv6 primary: %v, it resets: %v", ipv6Primary, resets))
 	}
 }
+
+func TestADualStackSidecarThatIsRepairedHasItsIPv6Reset(t *testing.T) {
+	n := newNode(t)
+	n.StartAgent(sidecarOnly)
+	pod := n.NewPod(n.Namespace(false), Spec{Sidecar: true, Families: dualStack}).Run()
+	Eventually(t, afterSweep, hasEvent(pod, "Repaired"))
+	probe := pod.Probe(6, Envoy)
+	defer probe.Close()
+	Must(t, Expect(probe.Where("app tcp service:80") != "direct", "its IPv6 goes past the proxy"))
+}
