@@ -66,12 +66,14 @@ func refuseFor(err error, code uint, text string) agentapi.Reply {
 // admit answers ADD, CHECK and the NRI gate: it captures the pod, or says why the pod must not run. The caller
 // must then call finish, which does what need not hold the pod up, and releases the pod's lock.
 func (r *reconciler) admit(ctx context.Context, req *request) (reply agentapi.Reply, finish func()) {
+	r.admitting.Add(1)
 	p, reply := r.claim(ctx, req)
 	if p == nil {
-		return reply, func() {}
+		return reply, func() { r.admitting.Add(-1) }
 	}
 	reply, rest := r.admitLocked(ctx, p, req)
 	return reply, func() {
+		defer r.admitting.Add(-1)
 		defer r.pods.unlock(p)
 		if rest != nil {
 			rest()

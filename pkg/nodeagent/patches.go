@@ -3,13 +3,22 @@ package nodeagent
 import (
 	"context"
 	"strings"
+	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/settings"
+)
+
+const (
+	// maxYield is the longest that a new pod's annotation waits for other pods' ADDs. The kubelet takes longer
+	// to report the pod's address, and until then no peer knows of the pod.
+	maxYield  = time.Second
+	yieldPoll = 10 * time.Millisecond
 )
 
 // An annotationRequest is a change of ambient.istio.io/redirection, and the version of the pod that it was for.
@@ -46,15 +55,26 @@ func (r *reconciler) annotate(p *pod, change decide.Annotation) {
 	if last == wanted || last.change == change && waiting {
 		return
 	}
-	ref := p.obj.Ref()
+	ref, yieldUntil := p.obj.Ref(), time.Now().Add(maxYield)
 	r.patches.Put(annotationKey(p), kube.Write{
 		Send: func(ctx context.Context) error {
 			if change == decide.RemoveAnnotation {
 				return r.api.RemoveAnnotation(ctx, ref, annotation.Redirection)
 			}
+			r.yieldToAdds(ctx, yieldUntil)
 			return r.api.Annotate(ctx, ref, annotation.Redirection, enabled)
 		},
 		OnChange: func() { r.queue.wake(ref.UID) },
+	})
+}
+
+// yieldToAdds waits while the runtime waits for the agent. The work that an annotation causes would slow those
+// ADDs down on a small node: by half, in a burst of ambient pods on two cores.
+func (r *reconciler) yieldToAdds(ctx context.Context, until time.Time) {
+	ctx, cancel := context.WithDeadline(ctx, until)
+	defer cancel()
+	_ = wait.PollUntilContextCancel(ctx, yieldPoll, false, func(context.Context) (bool, error) {
+		return r.admitting.Load() == 0, nil
 	})
 }
 

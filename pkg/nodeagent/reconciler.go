@@ -3,6 +3,7 @@ package nodeagent
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -41,6 +42,8 @@ type reconciler struct {
 	pods *podTable
 	// patches holds the changes to pods that wait for the API server.
 	patches *kube.Outbox
+	// admitting counts the requests of the runtime's that are under way.
+	admitting atomic.Int32
 	// largeWrites admits a few large captures at a time.
 	largeWrites *semaphore.Weighted
 }
