@@ -100,6 +100,7 @@ type ztunnel interface {
 	Remove(uid string)
 	Served(uid string) error
 	Wait(ctx context.Context, uid string) error
+	AwaitSnapshots(context.Context)
 	Drain(context.Context)
 }
 

@@ -169,6 +169,7 @@ func (f *fakeZtunnel) Connections() int                   { return int(f.connect
 func (f *fakeZtunnel) Ready() bool                        { return !errors.Is(f.refusal, zds.ErrNoZtunnel) }
 func (f *fakeZtunnel) Served(string) error                { return f.refusal }
 func (f *fakeZtunnel) Wait(context.Context, string) error { return f.refusal }
+func (f *fakeZtunnel) AwaitSnapshots(context.Context)     {}
 func (f *fakeZtunnel) Drain(context.Context)              {}
 
 // A fakeHostRule keeps the probe rule's addresses, and counts its writes.

@@ -61,11 +61,11 @@ func (q *queue) awaitProbeRule(ctx context.Context) bool {
 }
 
 // run calls syncPod for each pod that is woken until ctx is done, and returns when all those calls have.
-func (q *queue) run(ctx context.Context, syncPod func(uid string)) {
+func (q *queue) run(ctx context.Context, syncPod func(uid string, isUrgent bool)) {
 	var urgent sync.WaitGroup
 	defer urgent.Wait()
-	urgent.Go(func() { q.urgent.run(ctx, syncPod) })
-	q.routine.run(ctx, syncPod)
+	urgent.Go(func() { q.urgent.run(ctx, func(uid string) { syncPod(uid, true) }) })
+	q.routine.run(ctx, func(uid string) { syncPod(uid, false) })
 }
 
 // sweep is the safety net under the events of the kernel and of the API server. In each round it wakes the

@@ -16,7 +16,7 @@ func blockedQueue(t *testing.T) (*queue, *atomic.Int32) {
 	q, running := newQueue(), newGroup(t.Context())
 	var begun atomic.Int32
 	running.run(func(ctx context.Context) {
-		q.run(ctx, func(string) {
+		q.run(ctx, func(string, bool) {
 			begun.Add(1)
 			<-ctx.Done()
 		})

@@ -42,7 +42,11 @@ func (l *lifecycle) syncPods(ctx context.Context) {
 	syncCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(lastSyncTimeout, cancel) })()
-	l.queue.run(ctx, func(uid string) {
+	l.queue.run(ctx, func(uid string, isUrgent bool) {
+		if !isUrgent {
+			// Beside the resync of a restart, ztunnel would wait twice as long for its snapshot.
+			l.ztunnel.AwaitSnapshots(ctx)
+		}
 		if l.phase.hasNode() {
 			l.reconciler.sync(syncCtx, uid)
 		}

@@ -157,6 +157,7 @@ func (s *Server) talk(c *conn) error {
 func (s *Server) snapshot(c *conn) error {
 	s.update(func() {
 		s.conns = append(s.conns, c)
+		s.lastHello = time.Now()
 		c.queue = slices.Collect(maps.Keys(s.want))
 	})
 	// The queue takes in what changes meanwhile, so a sandbox that is replaced is still named.

@@ -38,9 +38,10 @@ type Server struct {
 	log      *slog.Logger
 	answered func(uid string)
 
-	mu    sync.Mutex
-	want  map[string]Workload
-	conns []*conn // oldest first
+	mu        sync.Mutex
+	want      map[string]Workload
+	conns     []*conn // oldest first
+	lastHello time.Time
 	// progress is closed and replaced whenever a connection gets an answer, comes or goes.
 	progress chan struct{}
 }
@@ -122,6 +123,16 @@ func (s *Server) Drain(ctx context.Context) {
 	s.until(ctx, func() bool {
 		return !slices.ContainsFunc(s.conns, func(c *conn) bool { return c.busy || len(c.queue) > 0 })
 	})
+}
+
+// AwaitSnapshots waits for a snapshot that is being sent, until it is a second old.
+func (s *Server) AwaitSnapshots(ctx context.Context) {
+	s.mu.Lock()
+	deadline := s.lastHello.Add(time.Second)
+	s.mu.Unlock()
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	s.until(ctx, func() bool { return !slices.ContainsFunc(s.conns, func(c *conn) bool { return !c.synced }) })
 }
 
 func (s *Server) until(ctx context.Context, holds func() bool) {

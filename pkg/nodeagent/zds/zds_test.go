@@ -170,7 +170,7 @@ func TestNewPodsGoToTheNewestZtunnelAndRemovalsToAll(t *testing.T) {
 	newer := dial(t, s)
 	newer.hear("add old").answer("")
 	newer.hear("snapshot").answer("")
-	s.until(t.Context(), func() bool { return len(s.conns) == 2 && s.conns[1].synced })
+	s.AwaitSnapshots(t.Context())
 
 	s.Set(Workload{UID: "new", NS: sandbox(t)})
 	newer.hear("add new").answer("")
