@@ -206,7 +206,7 @@ func TestEveryFormOfRuleDoesWhatItsTraceSays(t *testing.T) {
 	})
 }
 
-func TestAWriteIsReadBackOnceByTheNextCall(t *testing.T) {
+func TestAWriteIsReadBackOnceByTheNextCheck(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		var syncer netfilter.Syncer
 		syncer.Configure(netfilter.Config{NS: s.NS, Scope: rules.InPod, Backend: s.kernel.Backend})
@@ -220,6 +220,9 @@ func TestAWriteIsReadBackOnceByTheNextCall(t *testing.T) {
 			return result
 		}
 		Must(t, Expect(call(netfilter.Apply).Wrote, "the first call wrote nothing"))
+		if s.kernel.Backend != rules.IptablesLegacy {
+			Must(t, Expect(!call(netfilter.Apply).Read, "a second Apply paid for a read"))
+		}
 		second := call(netfilter.Check)
 		Must(t, Expect(second.Read && second.Drift == rules.InPlace, "the call after a write gave %+v", second))
 		Must(t, Expect(!call(netfilter.Check).Read, "rules that nobody has touched were read again"))

@@ -2,8 +2,8 @@
 //
 // Reading the rules is costly, so it reads them only when somebody has written any since they were last
 // found right. After a write of its own it counts the kernel's commits, and reads the rules back at once
-// only if somebody else has written too. Otherwise the next call reads them back, so that a new pod does
-// not wait for that.
+// only if somebody else has written too. Otherwise the next Check reads them back, so that a burst of new
+// pods does not pay for that.
 package netfilter
 
 import (
@@ -86,10 +86,12 @@ type Syncer struct {
 	feed   *Feed
 	state  State
 
-	// verified says that the rules were read, and right, when the feed was last drained and legacy was read.
+	// verified says that the rules were right when the feed was last drained and legacy was read.
 	verified   bool
 	verifiedAt time.Time
 	legacy     ipt.Legacy
+	// onlyCounted says that this rests on the count of commits after our own write, which is not enough for Check.
+	onlyCounted bool
 	// knowsOrder says that our NAT chains have been seen or made to run first, so that losing that place is drift.
 	knowsOrder bool
 	// stayed says that the rules were last found right, or written, in another back end than the configured one.
@@ -132,6 +134,9 @@ func (s *Syncer) Close() {
 
 // Sync says how the rules differ from the target and, in mode Apply, makes them equal.
 func (s *Syncer) Sync(ctx context.Context, target Target, mode Mode) (result Result, err error) {
+	if mode == Check && s.onlyCounted {
+		s.verified = false
+	}
 	untouched, err := s.untouched()
 	if untouched || err != nil {
 		return result, err
@@ -186,6 +191,7 @@ func (s *Syncer) untouched() (bool, error) {
 
 // markVerified notes that the rules were right at that stamp.
 func (s *Syncer) markVerified(at stamp) {
+	s.onlyCounted = false
 	// Nothing tells us when another owner lets go of the table, so each call has to read it.
 	_, obstacle := s.table.Protection()
 	s.verified = !errors.Is(obstacle, nft.ErrOtherOwner)
@@ -208,8 +214,8 @@ func (s *Syncer) write(ctx context.Context, snap *snapshot) (done bool, err erro
 		return false, err
 	}
 	if !snap.touchesLegacy() && after.legacy == snap.stamp.legacy {
-		// The rules stay unverified, so that the next call reads them back.
-		s.stayed = s.state.Backend != s.config.Backend
+		s.markVerified(after)
+		s.onlyCounted = true
 		s.table.KeptOrderUntil(after.generation)
 		return true, nil
 	}
