@@ -93,13 +93,16 @@ type State string
 const (
 	// Outside pods are not in the mesh.
 	Outside State = "outside"
-	// Waiting pods have no sandbox.
+	// Waiting pods have no sandbox. One with a Problem is being held back for that reason.
 	Waiting  State = "waiting"
 	Captured State = "captured"
 	// Unserved pods have their rules, but no ztunnel or no probe address.
 	Unserved State = "unserved"
 	// Uncaptured pods run without the rules that their plan calls for.
 	Uncaptured State = "uncaptured"
+	// Bypassed pods have their rules, but their own spec takes their traffic around the proxy. That is the pod's
+	// fault, and not its node's.
+	Bypassed State = "bypassed"
 	// Unknown pods have a sandbox that the agent cannot find.
 	Unknown State = "unknown"
 )

@@ -37,6 +37,7 @@ type PodSpec struct {
 	RuntimeClassName   string      `json:"runtimeClassName"`
 	RestartPolicy      string      `json:"restartPolicy"`
 	HostNetwork        bool        `json:"hostNetwork"`
+	SecurityContext    RunAs       `json:"securityContext"`
 	InitContainers     []Container `json:"initContainers"`
 	Containers         []Container `json:"containers"`
 }
@@ -49,10 +50,15 @@ type Container struct {
 		Name  string `json:"name"`
 		Value string `json:"value"`
 	} `json:"env"`
-	SecurityContext struct {
-		RunAsUser  uint32 `json:"runAsUser"`
-		RunAsGroup uint32 `json:"runAsGroup"`
-	} `json:"securityContext"`
+	SecurityContext RunAs `json:"securityContext"`
+	// RestartPolicy is Always for an init container that keeps running.
+	RestartPolicy string `json:"restartPolicy"`
+}
+
+// RunAs is the part of a pod's or a container's security context that says whose its processes are.
+type RunAs struct {
+	RunAsUser  *uint32 `json:"runAsUser"`
+	RunAsGroup *uint32 `json:"runAsGroup"`
 }
 
 // RuntimeUID returns the UID that the container runtime knows the pod by. A static pod's differs

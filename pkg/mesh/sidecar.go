@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,6 +13,13 @@ import (
 // defaultProxyID stands in for 0 too: under TPROXY the proxy runs as root and is known by its group.
 const defaultProxyID = 1337
 
+func proxyID(set *uint32) uint32 {
+	if set == nil || *set == 0 {
+		return defaultProxyID
+	}
+	return *set
+}
+
 func sidecarPlan(pod *Pod) (Plan, error) {
 	plan := Plan{Mode: None}
 	proxy := pod.container(proxyContainer)
@@ -25,8 +31,8 @@ func sidecarPlan(pod *Pod) (Plan, error) {
 	plan.Reason = "the pod has the " + annotation.SidecarStatus + " annotation and an istio-proxy container"
 	env := proxy.variables()
 	s := &rules.Sidecar{
-		UID:         cmp.Or(proxy.SecurityContext.RunAsUser, defaultProxyID),
-		GID:         cmp.Or(proxy.SecurityContext.RunAsGroup, defaultProxyID),
+		UID:         proxyID(proxy.SecurityContext.RunAsUser),
+		GID:         proxyID(proxy.SecurityContext.RunAsGroup),
 		DNS:         plan.boolean(env, annotation.ProxyDNSCapture, false),
 		DualStack:   plan.boolean(env, annotation.ProxyDualStack, false),
 		DropInvalid: plan.boolean(env, annotation.ProxyInvalidDrop, false),

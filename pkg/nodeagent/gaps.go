@@ -70,7 +70,7 @@ func (r *reporter) reportWrite(now *outcome) {
 // newGap returns a gap that has just been noticed, with the latest time at which it had surely not begun.
 func (r *reporter) newGap(now *outcome, why cause) agentapi.Gap {
 	t := now.timing
-	gap := agentapi.Gap{Cause: string(why), Noticed: t.began}
+	gap := agentapi.Gap{Cause: agentapi.GapCause(why), Noticed: t.began}
 	goodAt := []time.Time{now.created, t.verifiedAt}
 	if why != causeMissed && t.verifiedAt.IsZero() {
 		// The agent before this one would have healed it within a sweep.

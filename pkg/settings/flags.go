@@ -65,6 +65,9 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 	choice(f, &s.Untaint, "untaint-node",
 		"remove the start-up taints from this node once it can capture pods; unset, if the agent may patch the node")
 	parsed(f, &s.UntaintKey, "untaint-key", "", taintKey, "key of a start-up taint to remove, besides ours and Istio's")
+	f.BoolVar(&s.StoreHistory, "history-enabled", true,
+		"keep the node's history in the API server too, where the agent's role allows that")
+	f.Uint16Var(&s.HistoryDays, "history-retention-days", 30, "days for which the history is kept")
 	f.StringVar(&s.MetricsHost, "monitoring-host", "", "address to serve /metrics on; unset, all")
 	f.Uint16Var(&s.MetricsPort, "monitoring-port", 15014, "port of /metrics; 0 turns it off")
 	f.Uint16Var(&s.HealthPort, "health-port", 8000, "port of /healthz and /readyz")

@@ -57,10 +57,13 @@ type Settings struct {
 	Untaint            Choice
 	UntaintKey         string
 	ProbeUIDs          []uint32
-	MetricsHost        string
-	MetricsPort        uint16
-	HealthPort         uint16
-	InspectPort        uint16
+	// StoreHistory keeps the history in the API server too, and HistoryDays is how long any of it is kept.
+	StoreHistory bool
+	HistoryDays  uint16
+	MetricsHost  string
+	MetricsPort  uint16
+	HealthPort   uint16
+	InspectPort  uint16
 }
 
 // A Choice says whether to use a guard.
@@ -139,6 +142,8 @@ func (s *Settings) Validate() error {
 	switch {
 	case s.Node == "":
 		return errors.New("NODE_NAME is not set")
+	case s.HistoryDays == 0:
+		return errors.New("HISTORY_RETENTION_DAYS must be 1 or more")
 	case filepath.Ext(i.OwnedName) != ".conflist":
 		return fmt.Errorf("ISTIO_OWNED_CNI_CONFIG_FILENAME=%q must end in .conflist", i.OwnedName)
 	case i.DropIn == On && (i.Owned || !i.Chained):

@@ -24,8 +24,8 @@ type Report struct {
 type Coverage struct {
 	Name string `json:"name"`
 	// Since is zero if the node is unknown.
-	Since    time.Time          `json:"since,omitzero"`
-	Absences []agentapi.Absence `json:"absences,omitempty"`
+	Since    time.Time       `json:"since,omitzero"`
+	Absences []agentapi.Span `json:"absences,omitempty"`
 	// Problem says why the history does not cover the whole period.
 	Problem string `json:"problem,omitempty"`
 	// Caveats are those of the node's status.

@@ -85,7 +85,7 @@ func TestAnEarlierPodOfTheSameNameProvesNothing(t *testing.T) {
 func TestALongAbsenceIsNotClean(t *testing.T) {
 	for length, clean := range map[time.Duration]bool{time.Minute: true, time.Hour: false} {
 		answer := answerOf("a", cart(mesh.Ambient, agentapi.Captured))
-		answer.Reply.History.Absences = []agentapi.Absence{{From: noon, Until: noon.Add(length)}}
+		answer.Reply.History.Absences = []agentapi.Span{{From: noon, Until: noon.Add(length)}}
 		if report := NewReport(inMesh.Snapshot(t), []Answer{answer}, "", Period{}); report.Clean != clean {
 			t.Errorf("after an absence of %v, the report is %+v", length, report)
 		}

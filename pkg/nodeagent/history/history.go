@@ -30,7 +30,7 @@ type Log struct {
 
 	mu       sync.Mutex
 	since    time.Time
-	absences []agentapi.Absence
+	absences []agentapi.Span
 	pods     map[string]*agentapi.PodHistory
 	unsaved  bool
 	// beats are the last signs of life, oldest first.
@@ -127,7 +127,7 @@ func (l *Log) vouchFrom(t time.Time) {
 }
 
 func (l *Log) addAbsence(from, until time.Time) {
-	l.absences, l.unsaved = append(l.absences, agentapi.Absence{From: from, Until: until}), true
+	l.absences, l.unsaved = append(l.absences, agentapi.Span{From: from, Until: until}), true
 	if len(l.absences) > maxAbsences {
 		l.vouchFrom(l.absences[0].Until)
 		l.absences = slices.Delete(l.absences, 0, 1)
