@@ -169,7 +169,7 @@ func newAgent(env environment, queue *queue) *lifecycle {
 		health:      health,
 		probes:      probes,
 		metrics:     metrics,
-		deployment:  &deployment{api: env.api, cache: cache, set: env.set},
+		daemonSet:   &daemonSetWatch{api: env.api, cache: cache, set: env.set},
 	}
 	metrics.addGauges(l)
 	return l

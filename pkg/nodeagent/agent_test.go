@@ -271,7 +271,7 @@ func TestAnImageThatAWebhookRewroteIsNoOtherRepository(t *testing.T) {
 	cache := r.cache
 	kubetest.Eventually(t, "its pod is cached", func() bool { return len(cache.Pods()) == 1 })
 	r.set.PodName = "own"
-	watch := deployment{api: r.api, cache: cache, set: r.set}
+	watch := daemonSetWatch{api: r.api, cache: cache, set: r.set}
 	for i, c := range []struct {
 		image string
 		want  decide.Departure

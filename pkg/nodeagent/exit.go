@@ -25,7 +25,7 @@ const (
 func (l *lifecycle) leave() error {
 	l.nodeWorkers.stop()
 	l.workers.stop()
-	wasServing, isDisplaced := l.phase.get() == phaseServing, l.otherAgentHasNode()
+	wasServing := l.phase.get() == phaseServing
 	if !wasServing {
 		l.pluginServer.stop()
 	}
@@ -33,7 +33,7 @@ func (l *lifecycle) leave() error {
 
 	ctx, cancel := context.WithTimeout(l.background.ctx, leaveTimeout)
 	defer cancel()
-	departure, why := l.chooseDeparture(ctx, isDisplaced)
+	departure, why := l.chooseDeparture(ctx)
 	if departure != decide.Stay {
 		// This starts at once, since an uninstall is about to take the agent's role away. The rest does not wait for it.
 		var untainting sync.WaitGroup
@@ -60,14 +60,14 @@ func (l *lifecycle) leave() error {
 	return nil
 }
 
-func (l *lifecycle) chooseDeparture(ctx context.Context, isDisplaced bool) (departure decide.Departure, why string) {
+func (l *lifecycle) chooseDeparture(ctx context.Context) (departure decide.Departure, why string) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	if err := l.deployment.readDaemonSet(ctx); err != nil {
+	if err := l.daemonSet.readDaemonSet(ctx); err != nil {
 		l.log.Warn("cannot read the DaemonSet, so going by its last known state", "error", err)
 	}
-	facts := l.deployment.exit
-	facts.AlwaysUninstall, facts.Displaced = l.set.AlwaysUninstall, isDisplaced
+	facts := l.daemonSet.exit
+	facts.AlwaysUninstall, facts.Displaced = l.set.AlwaysUninstall, l.otherAgentHasNode()
 	return decide.Exit(facts)
 }
 

@@ -2,6 +2,7 @@ package nodeagent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -35,7 +36,7 @@ type lifecycle struct {
 	gate       *nri.Gate
 	health     *health
 	metrics    *metrics
-	deployment *deployment
+	daemonSet  *daemonSetWatch
 	// probes is nil with ambient mode off.
 	probes *probeRule
 
@@ -112,6 +113,9 @@ func (l *lifecycle) healFromRecords(ctx context.Context) (next phase, err error)
 	l.resync()
 	select {
 	case <-l.cache.Listed():
+		if l.otherAgentHasNode() {
+			return phaseDisplaced, nil
+		}
 		return phaseServing, l.takeNode(ctx)
 	case <-l.phase.displaced:
 		return phaseDisplaced, nil
@@ -123,7 +127,7 @@ func (l *lifecycle) healFromRecords(ctx context.Context) (next phase, err error)
 // takeNode learns every pod's sandbox before it lets ztunnel in or writes the probe rule, since each of
 // those would drop the pods that it was not told of.
 func (l *lifecycle) takeNode(ctx context.Context) error {
-	if err := l.reconciler.findSandboxes(ctx); err != nil {
+	if err := errors.Join(l.reconciler.findSandboxes(ctx), ctx.Err()); err != nil {
 		return err
 	}
 	if l.probes != nil {
@@ -178,8 +182,9 @@ func (l *lifecycle) awaitOtherAgent(ctx context.Context) (next phase) {
 	// ztunnel dials the other agent only once this connection has closed, and that agent can protect a pod's
 	// rules only once this one has let go of them.
 	l.ztunnelServer.reset()
-	l.letGo(ctx)
-	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, false, func(context.Context) (bool, error) {
+	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, true, func(ctx context.Context) (bool, error) {
+		// This is repeated for a pod whose sync had not ended the last time.
+		l.letGo(ctx)
 		return !l.otherAgentHasNode(), nil
 	})
 	return phaseStarting
@@ -206,6 +211,9 @@ func (l *lifecycle) listenForPlugin() error {
 	l.phase.setSocket(socket)
 	l.pluginServer.run(func(ctx context.Context) { socket.Serve(ctx, l.server.handle) })
 	l.nodeWorkers.run(l.reporter.keepHistory)
+	if l.probes != nil {
+		l.nodeWorkers.run(l.healProbeRule)
+	}
 	return nil
 }
 

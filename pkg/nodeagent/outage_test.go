@@ -73,7 +73,7 @@ func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
 			set := *r.set
 			set.Namespace, set.PodName = "shop", "cart"
 			r.cluster.Put("/apis/apps/v1/namespaces/shop/daemonsets/istio-cni-node", object{})
-			successor := &deployment{api: r.api, cache: r.cache, set: &set}
+			successor := &daemonSetWatch{api: r.api, cache: r.cache, set: &set}
 			must(t, successor.readDaemonSet(t.Context()))
 
 			cache := r.cache

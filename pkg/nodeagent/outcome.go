@@ -89,6 +89,10 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		released:          current.removedRules && !r.set.Mesh.Ambient,
 		timing:            current.timing,
 	}
+	if facts.Restarting && facts.RulesInPlace() {
+		// The container was let through, so a problem is no more urgent than in a sync.
+		now.trigger = decide.Background
+	}
 	if box := p.slot.Current(); box != nil {
 		kernel := box.Kernel.State()
 		now.hasSandbox, now.runtimeID, now.rulesInPlace = true, box.RuntimeID, facts.RulesInPlace()

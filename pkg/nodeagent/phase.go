@@ -29,7 +29,7 @@ const (
 // startPhases are those in which the agent does not know all the pods yet.
 var startPhases = []phase{phaseStarting, phaseStandby, phaseWaiting}
 
-// startGrace is how long after the start of a phase a request of the runtime's waits for the agent to serve.
+// startGrace is how long after the start of a phase, or of listening, a request of the runtime's waits for the agent to serve.
 const startGrace = 3 * time.Second
 
 var errNotListed = errors.New("waiting for the API server's list of pods and namespaces")
@@ -73,7 +73,7 @@ func (s *phaseState) set(next phase) {
 func (s *phaseState) setSocket(socket *netns.Listener) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.socket = socket
+	s.socket, s.since = socket, time.Now()
 }
 
 func (s *phaseState) getSocket() *netns.Listener {
@@ -85,10 +85,13 @@ func (s *phaseState) getSocket() *netns.Listener {
 // hasNode reports whether this agent may change the node just now. It checks the socket itself, since the kernel
 // reports a second agent's first write sooner than the lifecycle could notice that agent.
 func (s *phaseState) hasNode() bool {
-	if current := s.get(); current != phaseWaiting && current != phaseServing {
+	s.mu.Lock()
+	current, socket := s.current, s.socket
+	s.mu.Unlock()
+	if current != phaseWaiting && current != phaseServing {
 		return false
 	}
-	if socket := s.getSocket(); socket == nil || !socket.Displaced() {
+	if socket == nil || !socket.Displaced() {
 		return true
 	}
 	signal(s.displaced)

@@ -272,6 +272,7 @@ func (r *reconciler) dropPods(ctx context.Context) {
 	r.pods.each(ctx, r.pods.uids(), leaversAtOnce, addTimeout, func(p *pod) {
 		r.withdraw(ctx, p)
 		r.patches.Cancel(annotationKey(p))
+		r.patches.Cancel(repairKey(p))
 		p.slot.Close()
 		p.obj = nil
 	})

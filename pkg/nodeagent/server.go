@@ -75,7 +75,7 @@ func (s *server) answerPlugin(
 	switch message.Op {
 	case agentapi.Add:
 		req.trigger = decide.Add
-		reply, finish = s.admit(ctx, req)
+		reply, finish = s.checkAndAdmit(ctx, req)
 		s.metrics.countAdd(reply, time.Since(req.asked))
 		if reply.Error == "" {
 			return reply, finish
@@ -85,7 +85,7 @@ func (s *server) answerPlugin(
 		s.log.Warn("ADD refused", "pod", req.podName(), "error", reply.Error)
 	case agentapi.Check:
 		req.trigger = decide.Check
-		reply, finish = s.admit(ctx, req)
+		reply, finish = s.checkAndAdmit(ctx, req)
 		finish()
 		if reply.Error != "" && reply.Code != agentapi.CodeDrift {
 			// Only evidence may fail a CHECK, so the plugin gets its own chance to find some.
@@ -106,15 +106,15 @@ func (s *server) answerPlugin(
 	return reply, func() {}
 }
 
-// admit passes on an ADD or a CHECK that is sound, once the agent serves.
-func (s *server) admit(ctx context.Context, req *request) (reply agentapi.Reply, finish func()) {
+// checkAndAdmit passes on an ADD or a CHECK that is sound, once the agent serves.
+func (s *server) checkAndAdmit(ctx context.Context, req *request) (reply agentapi.Reply, finish func()) {
 	switch {
 	case req.ns == nil:
 		reply = decline("the sandbox's descriptor did not reach the agent")
 	case s.reconciler.isForbidden(req.ns.ID):
 		reply = refuse(types.ErrInvalidNetNS, "%s is the network namespace of the host or of the agent", req.sandbox.Path)
 	case !s.phase.awaitServing(ctx):
-		reply = decline("the agent is %v", errNotListed)
+		reply = decline("the agent is starting, or %v", errNotListed)
 	default:
 		return s.reconciler.admit(ctx, req)
 	}

@@ -108,7 +108,7 @@ func (f Facts) withoutSandbox() Step {
 	return transient(agentapi.Unknown, errNotFound)
 }
 
-// collect only gathers what ztunnel and the probe rule must keep. The first sweep does the rest.
+// collect only gathers what ztunnel and the probe rule must keep. The resync after the start does the rest.
 func (f Facts) collect() Step {
 	if !f.Node.Ambient {
 		return Step{}

@@ -29,7 +29,7 @@ const retryAfter = 5 * time.Second
 type Workload struct {
 	UID, Name, Namespace, ServiceAccount string
 	// NS is nil while the sandbox is unknown; a proxy that is running is then kept. The caller owns
-	// NS, and closes it only after replacing or removing the workload.
+	// NS, and must replace or remove the workload when it closes NS.
 	NS *netns.NS
 }
 

@@ -32,9 +32,6 @@ func (l *lifecycle) startWorkers() error {
 	l.workers.run(l.reconciler.scanProcesses)
 	l.workers.run(l.reconciler.readRuntimeClasses)
 	l.workers.run(l.tryBackend)
-	if l.probes != nil {
-		l.workers.run(l.healProbeRule)
-	}
 	return nil
 }
 
@@ -101,15 +98,15 @@ func (l *lifecycle) install(ctx context.Context) {
 	var polling sync.WaitGroup
 	defer polling.Wait()
 	// The form of the first entry depends on the first answer.
-	pause := l.deployment.poll(ctx)
+	pause := l.daemonSet.poll(ctx)
 	polling.Go(func() {
 		for sleep(ctx, pause) {
-			pause = l.deployment.poll(ctx)
+			pause = l.daemonSet.poll(ctx)
 		}
 	})
 	for ctx.Err() == nil {
 		if l.phase.hasNode() {
-			for _, result := range l.installer.Sync(l.deployment.installHost()) {
+			for _, result := range l.installer.Sync(l.daemonSet.installHost()) {
 				l.metrics.installs.WithLabelValues(string(result)).Inc()
 			}
 		}

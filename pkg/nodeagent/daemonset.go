@@ -14,15 +14,15 @@ import (
 )
 
 const (
-	// deploymentPoll is the pause between reads. Istio's chart allows only a get of the DaemonSet, and no watch.
-	deploymentPoll = time.Minute
-	// deploymentRetry is the pause while the installer waits for a better answer.
-	deploymentRetry = 2 * time.Second
+	// daemonSetPoll is the pause between reads. Istio's chart allows only a get of the DaemonSet, and no watch.
+	daemonSetPoll = time.Minute
+	// daemonSetRetry is the pause while the installer waits for a better answer.
+	daemonSetRetry = 2 * time.Second
 )
 
-// A deployment is what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
+// A daemonSetWatch holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
 // which form our entry may have, and the exit whether another agent will follow.
-type deployment struct {
+type daemonSetWatch struct {
 	api   *kube.Client
 	cache *kube.Cache
 	set   *settings.Settings
@@ -34,7 +34,7 @@ type deployment struct {
 }
 
 // poll reads everything once, and returns when to do so again. At the signal the API server may be away.
-func (d *deployment) poll(ctx context.Context) (pause time.Duration) {
+func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	daemonSetErr := d.readDaemonSet(ctx)
 	node, nodeErr := d.api.Node(ctx)
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
@@ -47,12 +47,12 @@ func (d *deployment) poll(ctx context.Context) (pause time.Duration) {
 		d.host.Store(&install.Host{Err: err})
 	}
 	if host := d.installHost(); host.Err != nil || d.set.Install.DropIn == settings.On && !host.LoadsDropIns() {
-		return deploymentRetry
+		return daemonSetRetry
 	}
-	return deploymentPoll
+	return daemonSetPoll
 }
 
-func (d *deployment) installHost() install.Host {
+func (d *daemonSetWatch) installHost() install.Host {
 	if host := d.host.Load(); host != nil {
 		return *host
 	}
@@ -60,7 +60,7 @@ func (d *deployment) installHost() install.Host {
 }
 
 // readDaemonSet brings the exit's facts up to date. The error is why the DaemonSet could not be read.
-func (d *deployment) readDaemonSet(ctx context.Context) (err error) {
+func (d *daemonSetWatch) readDaemonSet(ctx context.Context) (err error) {
 	f := &d.exit
 	ownPod := d.cache.PodNamed(d.set.Namespace, d.set.PodName)
 	d.sawOwnPod = d.sawOwnPod || ownPod != nil
@@ -82,7 +82,7 @@ func (d *deployment) readDaemonSet(ctx context.Context) (err error) {
 	return err
 }
 
-func (d *deployment) learnOwnImage(ctx context.Context, ownPod *kube.Pod) {
+func (d *daemonSetWatch) learnOwnImage(ctx context.Context, ownPod *kube.Pod) {
 	f := &d.exit
 	switch {
 	case f.Now.Generation != "" && f.Now.Generation == ownPod.Labels["pod-template-generation"]:
