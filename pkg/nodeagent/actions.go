@@ -110,7 +110,7 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 		current.plan.Capture = capture
 	}
 
-	before := knownBeforeWrite(p, capture)
+	before := knownBeforeWrite(ctx, p, capture)
 	if capture.Ambient != nil && !p.fromRecord {
 		// The record comes first, so that no crash leaves rules that nobody would take out.
 		p.slot.Enroll(capture)
@@ -135,17 +135,23 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 	return drift, nil
 }
 
-func knownBeforeWrite(p *pod, capture rules.Capture) decide.Written {
+func knownBeforeWrite(ctx context.Context, p *pod, capture rules.Capture) decide.Written {
 	if p.capture.failedWrite != nil {
 		return *p.capture.failedWrite
 	}
 	box := p.slot.Current()
-	return decide.Written{
+	known := decide.Written{
 		Enrolled:      box.Enrolled(),
 		WasUnenrolled: (p.capture.wasUnenrolled || box.FromRuntime()) && !p.capture.startedOnStaleLabels,
 		SamePlan:      box.IsEnrolledWith(capture),
 		Verified:      !p.capture.verifiedAt.IsZero(),
 	}
+	if known.Enrolled && !known.SamePlan {
+		// A new release or a new plan explains different rules, but not rules that capture nothing.
+		captures, err := box.Kernel.Captures(ctx, cmp.Or(box.Capture(), capture))
+		known.StoppedCapturing = err == nil && !captures
+	}
+	return known
 }
 
 func (r *reconciler) removeRules(ctx context.Context, p *pod) error {

@@ -78,8 +78,16 @@ func (r *reconciler) admit(ctx context.Context, req *request) (reply agentapi.Re
 		if rest != nil {
 			rest()
 		}
-		if req.trigger == decide.Add && reply.Error != "" {
+		if req.trigger != decide.Add {
+			return
+		}
+		p.refusal = ""
+		if reply.Error != "" {
 			r.discardSandbox(ctx, p, req)
+		}
+		// A bad annotation may be mended before the next ADD, so the plan speaks for that.
+		if !reply.Declined && reply.Code != types.ErrInvalidNetworkConfig {
+			p.refusal = reply.Error
 		}
 	}
 }

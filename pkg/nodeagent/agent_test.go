@@ -95,7 +95,7 @@ func TestAStaleCacheNeverSaysOutside(t *testing.T) {
 	}
 }
 
-func TestJoiningAndLeavingAreNoGaps(t *testing.T) {
+func TestJoiningIsNoGapAndLeavingIsOne(t *testing.T) {
 	r := newRig(t)
 	r.putPod("", nil)
 	r.call(agentapi.Add, "a")
@@ -114,6 +114,7 @@ func TestJoiningAndLeavingAreNoGaps(t *testing.T) {
 	if r.sandbox("a").holds != noRules || r.serves() != "" || r.cluster.Wrote("events") {
 		t.Errorf("leaving has left %v, %v or an Event", r.sandbox("a").holds, r.peer.all())
 	}
+	r.expectGaps(agentapi.GapLeft)
 }
 
 func TestAFlushIsSeenHealedAndReported(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/settings"
 )
@@ -23,9 +24,10 @@ const (
 // A daemonSetWatch holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
 // which form our entry may have, and the exit whether another agent will follow.
 type daemonSetWatch struct {
-	api   *kube.Client
-	cache *kube.Cache
-	set   *settings.Settings
+	api     *kube.Client
+	cache   *kube.Cache
+	set     *settings.Settings
+	history *history.Log
 
 	// exit and sawOwnPod belong to the polling goroutine, and after that has stopped to the exit.
 	exit      decide.ExitFacts
@@ -37,6 +39,9 @@ type daemonSetWatch struct {
 func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	daemonSetErr := d.readDaemonSet(ctx)
 	node, nodeErr := d.api.Node(ctx)
+	if nodeErr == nil {
+		d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
+	}
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
 		d.host.Store(&install.Host{
 			Runtime:        node.Status.NodeInfo.ContainerRuntimeVersion,

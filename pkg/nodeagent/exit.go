@@ -33,6 +33,12 @@ func (l *lifecycle) leave() error {
 
 	ctx, cancel := context.WithTimeout(l.background.ctx, leaveTimeout)
 	defer cancel()
+	var saving sync.WaitGroup
+	defer saving.Wait()
+	if l.phase.getSocket() != nil && !l.otherAgentHasNode() {
+		// This starts at once, since an uninstall is about to take the agent's role away.
+		saving.Go(func() { l.reporter.finishHistory(ctx) })
+	}
 	departure, why := l.chooseDeparture(ctx)
 	if departure != decide.Stay {
 		// This starts at once, since an uninstall is about to take the agent's role away. The rest does not wait for it.
@@ -50,6 +56,7 @@ func (l *lifecycle) leave() error {
 		}
 	case decide.Uninstall:
 		l.log.Info("uninstalling", "why", why)
+		saving.Wait()
 		if err := l.uninstall(ctx, keepsProbeRule); err != nil {
 			return fmt.Errorf("uninstalling: %w", err)
 		}

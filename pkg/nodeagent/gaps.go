@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"istio-cni/pkg/agentapi"
@@ -19,7 +20,7 @@ import (
 type cause string
 
 const (
-	causeMissed   cause = "missed"
+	causeMissed         = cause(agentapi.GapMissed)
 	causeTakeover cause = "takeover"
 	causeHost     cause = "host"
 )
@@ -28,6 +29,9 @@ const (
 var gapCauses = []cause{
 	causeMissed, cause(rules.Missing), cause(rules.Changed), cause(rules.Routes), cause(rules.Foreign),
 }
+
+// lastUploadTimeout is how long an agent that stops waits to store its history.
+const lastUploadTimeout = time.Second
 
 // reportWrite tells the operator of a write that was more than the agent's ordinary work.
 func (r *reporter) reportWrite(now *outcome) {
@@ -41,10 +45,9 @@ func (r *reporter) reportWrite(now *outcome) {
 	}
 	// Beside rules of Istio's, ours have gone on capturing.
 	if w.repair == decide.Missed || w.repair == decide.Healed && !w.drift.Captures() {
-		gap := r.newGap(now, why)
-		r.history.Lost(history.Pod(now.pod), gap)
+		noticed := r.beginGap(now, why)
 		if w.err == nil {
-			r.metrics.gapSeconds.WithLabelValues(string(why)).Observe(time.Since(gap.Noticed).Seconds())
+			r.metrics.gapSeconds.WithLabelValues(string(why)).Observe(time.Since(noticed).Seconds())
 		}
 	}
 	if w.err != nil {
@@ -67,51 +70,101 @@ func (r *reporter) reportWrite(now *outcome) {
 	}
 }
 
-// newGap returns a gap that has just been noticed, with the latest time at which it had surely not begun.
-func (r *reporter) newGap(now *outcome, why cause) agentapi.Gap {
+// beginGap records a gap that has just been noticed, with the latest time at which it had surely not begun.
+func (r *reporter) beginGap(now *outcome, why cause) (noticed time.Time) {
 	t := now.timing
-	gap := agentapi.Gap{Cause: agentapi.GapCause(why), Noticed: t.began}
-	goodAt := []time.Time{now.created, t.verifiedAt}
+	noticed, goodAt := t.began, []time.Time{now.created, t.verifiedAt}
 	if why != causeMissed && t.verifiedAt.IsZero() {
 		// The agent before this one would have healed it within a sweep.
 		goodAt = append(goodAt, r.history.Predecessor().Add(-sweepInterval))
 	} else if why != causeMissed && t.kernelEventAt != nil {
-		gap.Noticed = *t.kernelEventAt
+		noticed = *t.kernelEventAt
 		if t.watched {
-			goodAt = append(goodAt, r.history.RunningBefore(*t.kernelEventAt))
+			goodAt = append(goodAt, r.history.RunningBefore(noticed))
 		}
 	}
-	gap.LastGood = slices.MaxFunc(goodAt, time.Time.Compare)
-	if gap.LastGood.After(gap.Noticed) {
-		gap.Noticed = gap.LastGood
+	// A time after the pass began comes from another clock, and bounds nothing.
+	goodAt = slices.DeleteFunc(goodAt, t.began.Before)
+	lastGood := slices.MaxFunc(append(goodAt, time.Time{}), time.Time.Compare)
+	if lastGood.After(noticed) {
+		noticed = lastGood
 	}
-	return gap
+	r.history.Observe(historyPod(now), agentapi.Condition{Cause: agentapi.GapCause(why)}, lastGood, noticed)
+	return noticed
 }
 
-// recordHistory keeps the history in step with a pod's state.
+// recordHistory notes the pod's condition, if the outcome shows one.
 func (r *reporter) recordHistory(now *outcome) {
-	if now.unverifiable {
-		return
-	}
-	state, isRunning := now.status.State, now.hasSandbox && !now.trigger.Admits()
+	state := now.status.State
+	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}
 	switch {
-	case now.status.Mode == mesh.None:
-		r.history.Left(now.pod.UID, time.Now())
-	case state == agentapi.Uncaptured && !now.transient && isRunning:
+	case now.unverifiable || now.heldBack:
+		return
+	case !now.running:
+		r.history.End(now.pod.UID, time.Now())
+		return
+	case state == agentapi.Outside:
+		condition.Outside = true
+	case state == agentapi.Bypassed:
+		condition.Cause = agentapi.GapBypassed
+	case state == agentapi.Uncaptured && !now.transient:
 		why := causeMissed
 		if now.kernelErr != nil && !now.timing.verifiedAt.IsZero() {
 			why = cause(cmp.Or(now.drift, rules.Changed))
 		}
-		r.history.Lost(history.Pod(now.pod), r.newGap(now, why))
-	case now.rulesInPlace && state != agentapi.Uncaptured && state != agentapi.Unknown:
-		r.history.Captured(history.Pod(now.pod), time.Now())
+		r.beginGap(now, why)
+		return
+	case !now.rulesInPlace || state == agentapi.Uncaptured || state == agentapi.Unknown:
+		return
+	}
+	r.history.Observe(historyPod(now), condition, now.timing.began, time.Now())
+}
+
+// ranUncaptured is for a mesh pod that has run to its end without the agent ever having captured it.
+func (r *reporter) ranUncaptured(last *outcome) {
+	r.beginGap(last, causeMissed)
+	r.history.End(last.pod.UID, time.Now())
+	r.metrics.countRepair(causeMissed)
+	r.log.Warn("pod ran without the plugin", "pod", last.pod.String())
+	r.event(last.pod, reasonNotCaptured,
+		"The pod started without its capture rules, and ended before it could be repaired. Its traffic bypassed the mesh.")
+}
+
+func historyPod(o *outcome) history.Pod {
+	return history.Pod{Namespace: o.pod.Namespace, Name: o.pod.Name, UID: o.pod.UID, Mode: o.status.Mode}
+}
+
+func (r *reporter) sandboxEnded(uid string) { r.history.End(uid, time.Now()) }
+
+// presentUIDs lists the pods that the history takes to be running.
+func (r *reporter) presentUIDs() []string { return r.history.Running() }
+
+// loadHistory continues the history that an earlier agent, or another one meanwhile, has left on the node.
+func (r *reporter) loadHistory() {
+	if err := r.history.Load(time.Now()); err != nil {
+		r.log.Warn("the history on the node starts afresh", "error", err)
 	}
 }
 
-func (r *reporter) sandboxEnded(uid string) { r.history.Left(uid, time.Now()) }
+// keepHistory saves the history on the node and in the API server, until ctx is done.
+func (r *reporter) keepHistory(ctx context.Context) {
+	var uploading sync.WaitGroup
+	defer uploading.Wait()
+	if r.uploader != nil {
+		uploading.Go(func() { r.uploader.Run(ctx) })
+	}
+	r.history.Run(ctx, r.log)
+}
 
-// presentUIDs lists the pods that the history takes to be on the node.
-func (r *reporter) presentUIDs() []string { return r.history.Present() }
-
-// keepHistory saves the history until ctx is done.
-func (r *reporter) keepHistory(ctx context.Context) { r.history.Run(ctx, r.log) }
+// finishHistory saves the history for the last time. keepHistory must have returned.
+func (r *reporter) finishHistory(ctx context.Context) {
+	if err := r.history.Beat(time.Now()); err != nil {
+		r.log.Warn("cannot save the history on the node", "error", err)
+	}
+	if r.uploader != nil {
+		ctx, cancel := context.WithTimeout(ctx, lastUploadTimeout)
+		defer cancel()
+		// The next agent on this node stores what this one cannot.
+		_ = r.uploader.Upload(ctx)
+	}
+}

@@ -132,7 +132,7 @@ func (r *reconciler) isKnownSafe(named agentapi.Sandbox) bool {
 	case last == nil && !r.cache.Fresh() && r.cache.Busy():
 		return false
 	case last != nil && last.rulesInPlace:
-		return last.status.State == agentapi.Captured || isAnnotated(obj)
+		return last.status.Mode == mesh.Sidecar || last.status.State == agentapi.Captured || isAnnotated(obj)
 	case last != nil && last.status.Mode == mesh.Sidecar:
 		return false
 	}

@@ -102,7 +102,7 @@ func (r *reconciler) inspect(ctx context.Context, p *pod) inspect.Pod {
 		Object:           p.obj,
 		Capture:          plan.Capture,
 		Edited:           plan.edited,
-		Addrs:            p.obj.IPs(),
+		Addrs:            p.addrs(),
 		SandboxedRuntime: current.facts.Pod.SandboxedRuntime,
 		AnnotationErr:    current.facts.Pod.AnnotationErr,
 		Contested:        p.capture.limiter.Contested(time.Now()),
@@ -114,19 +114,21 @@ func (r *reconciler) inspect(ctx context.Context, p *pod) inspect.Pod {
 		// The last sync knows why the rules could not be put in place.
 		found.Problem = last.Problem
 	}
-	if plan.err != nil && found.Problem == "" {
-		found.State, found.Problem = agentapi.Uncaptured, oneLine(plan.err)
+	if found.State == agentapi.Waiting && p.obj.DeletionTimestamp == nil {
+		found.Problem = p.refusal
+		if plan.err != nil {
+			found.Problem, found.BadAnnotation = oneLine(plan.err), true
+		}
 	}
 
 	box := p.slot.Current()
 	if box != nil {
-		found.Addrs, found.MayHaveRules = box.Addrs, box.HasRules || plan.Mode != mesh.None
+		found.MayHaveRules = box.HasRules || plan.Mode != mesh.None
 	}
 	if box != nil && plan.Mode != mesh.None {
 		found.NS, found.ProbeAddrs = box.Handle, box.AssignedAddrs(p.obj.IPs())
 		found.Caveats = r.caveats(p)
 	}
-	found.Exemptions = plan.Capture.Exemptions(found.Addrs)
 	return found
 }
 

@@ -82,6 +82,7 @@ func (l *lifecycle) run(ctx context.Context) error {
 }
 
 func (l *lifecycle) start(ctx context.Context) (next phase, err error) {
+	l.reporter.loadHistory()
 	select {
 	case <-l.cache.Listed():
 		return phaseServing, l.takeNode(ctx)

@@ -19,7 +19,7 @@ type outcome struct {
 	pod     kube.PodRef
 	created time.Time
 	trigger decide.Trigger
-	// status lacks the details that cost time, which only an inspection adds.
+	// status lacks the caveats, which only an inspection adds.
 	status agentapi.PodStatus
 	// problem is the error behind status.Problem, and transient says that it ends by itself in a healthy start.
 	problem   error
@@ -27,6 +27,12 @@ type outcome struct {
 	// annotationRefused says that the problem is the API server's refusal of our annotation.
 	annotationRefused bool
 	fromRecord        bool
+	// running says that the pod has a sandbox, or by the kubelet's account must have one.
+	running bool
+	// heldBack says that the runtime was refused a new sandbox, so that nothing has run in it.
+	heldBack bool
+	// ztunnelOutage says that ztunnel has stopped serving the pod, or has taken too long to begin.
+	ztunnelOutage bool
 
 	// These are about the sandbox, and zero if there is none.
 	hasSandbox   bool
@@ -72,16 +78,22 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		p.capture.wasUnenrolled = true
 	}
 	r.annotate(p, step.Annotation)
+	if facts.Sandbox != nil || step.State == agentapi.Outside && facts.Pod.HasAddress {
+		p.accountedFor = !p.capture.startedOnStaleLabels
+	}
 
 	now := &outcome{
 		pod:               p.obj.Ref(),
-		created:           p.obj.CreationTimestamp.Time,
+		created:           r.api.LocalTime(p.obj.CreationTimestamp.Time),
 		trigger:           facts.Trigger,
 		status:            statusOf(p, current),
 		problem:           step.Problem,
 		transient:         step.Transient,
 		annotationRefused: facts.Pod.AnnotationErr != nil && errors.Is(step.Problem, facts.Pod.AnnotationErr),
 		fromRecord:        p.fromRecord,
+		running:           facts.Sandbox != nil || len(p.obj.IPs()) > 0 && !p.obj.Finished() && p.slot.EndedAt().IsZero(),
+		heldBack:          current.newSandbox && step.Refuse,
+		ztunnelOutage:     isZtunnelOutage(p, facts),
 		contested:         p.capture.limiter.Contested(time.Now()),
 		kernelErr:         facts.KernelErr,
 		drift:             facts.Drift,
@@ -102,6 +114,23 @@ func (r *reconciler) publish(p *pod, current *pass) {
 	r.reporter.report(p.last.Swap(now), now)
 }
 
+// isZtunnelOutage allows for the time that ztunnel takes to find a new agent. Its proxies keep running meanwhile.
+func isZtunnelOutage(p *pod, facts decide.Facts) bool {
+	if facts.Mode != mesh.Ambient || facts.Sandbox == nil || facts.Pod.FromRecord {
+		return false
+	}
+	switch facts.Ztunnel {
+	case decide.ZtunnelServes:
+		return false
+	case decide.ZtunnelRefused:
+		return true
+	case decide.ZtunnelAbsent:
+		return p.capture.wasServed || facts.Sandbox.Offered > transientLimit
+	}
+	// While a ztunnel has yet to answer, nothing is known to have changed.
+	return p.last.Load().ztunnelOutage
+}
+
 func statusOf(p *pod, current *pass) agentapi.PodStatus {
 	plan := current.plan
 	status := agentapi.PodStatus{
@@ -116,6 +145,7 @@ func statusOf(p *pod, current *pass) agentapi.PodStatus {
 	if current.step.Problem != nil {
 		status.Problem = oneLine(current.step.Problem)
 	}
+	status.Exemptions = plan.Capture.Exemptions(p.addrs())
 	if box := p.slot.Current(); box != nil && plan.Capture.MissesIPv6(box.Addrs) {
 		setting := "AMBIENT_IPV6=true on the agent"
 		if plan.Mode == mesh.Sidecar {

@@ -3,6 +3,7 @@ package nodeagent
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -38,6 +39,10 @@ type pod struct {
 	capture captureState
 	// annotation is the last change of ambient.istio.io/redirection that was asked for.
 	annotation annotationRequest
+	// accountedFor says that the agent knows how the pod started, or cannot know since that was before its time.
+	accountedFor bool
+	// refusal is why the runtime was last refused a sandbox for the pod, until it is given one.
+	refusal string
 	// repairDone says that the pod has been deleted, labelled or reported for a failed validation.
 	repairDone bool
 	// releasing says that an uninstall is taking the pod out of the mesh.
@@ -77,6 +82,14 @@ type captureState struct {
 }
 
 func (p *pod) name() string { return p.obj.Ref().String() }
+
+// addrs returns the addresses of the pod's sandbox, or else those that the kubelet reports.
+func (p *pod) addrs() []netip.Addr {
+	if box := p.slot.Current(); box != nil && len(box.Addrs) > 0 {
+		return box.Addrs
+	}
+	return p.obj.IPs()
+}
 
 func (p *pod) isAnnotated() bool { return isAnnotated(p.obj) }
 

@@ -114,13 +114,12 @@ func (r *reconciler) sync(ctx context.Context, uid string) {
 
 func (r *reconciler) syncLocked(ctx context.Context, p *pod, trigger decide.Trigger, kernelEventAt *time.Time) {
 	isKnown := r.cache.HasListed() && r.refresh(p)
+	if isKnown && trigger == decide.Start && len(p.obj.IPs()) > 0 {
+		p.accountedFor = true
+	}
 	switch {
 	case isKnown && p.obj.Finished():
-		r.endSandbox(ctx, p)
-		finished := newPass(p, r.planOf(p), trigger)
-		finished.step = decide.Step{State: agentapi.Waiting}
-		r.publish(p, finished)
-		r.repairFailedValidation(p)
+		r.finish(ctx, p, trigger)
 		return
 	case isKnown:
 		r.locate(ctx, p, trigger)
@@ -168,9 +167,33 @@ func (r *reconciler) loadFromRecord(ctx context.Context, p *pod) bool {
 	return true
 }
 
+// finish is for a pod that will not run again. A short one can get there before the kubelet has reported it running.
+func (r *reconciler) finish(ctx context.Context, p *pod, trigger decide.Trigger) {
+	// The plugin, working alone, leaves a record that nothing else of a sandbox outlasts.
+	wasAdded := p.slot.Current() == nil && !p.slot.RecordedAt().IsZero()
+	r.endSandbox(ctx, p)
+	finished := newPass(p, r.planOf(p), trigger)
+	finished.step = decide.Step{State: agentapi.Waiting}
+	r.publish(p, finished)
+	// A failed validation has kept the application from running.
+	hasRun := len(p.obj.IPs()) > 0 && !failedValidation(r.set.Repair, p.obj)
+	if hasRun && !p.accountedFor && !wasAdded && finished.plan.Mode != mesh.None {
+		r.reporter.ranUncaptured(p.last.Load())
+	}
+	// After an outage the pod's labels may arrive before its namespace's, so a stale start stays open until then.
+	p.accountedFor = p.accountedFor || wasAdded || finished.plan.Mode != mesh.None || r.cache.Fresh()
+	if !p.accountedFor {
+		r.queue.wakeAfter(p.uid, time.Second)
+	}
+	r.repairFailedValidation(p)
+}
+
 // forget drops all that is held for a deleted pod. Its Events still go out.
 func (r *reconciler) forget(ctx context.Context, p *pod) {
 	r.endSandbox(ctx, p)
+	if last := p.last.Load(); !p.accountedFor && last.running && last.status.Mode != mesh.None {
+		r.reporter.ranUncaptured(last)
+	}
 	r.patches.Cancel(annotationKey(p))
 	r.patches.Cancel(repairKey(p))
 	r.reporter.forget(p.uid)
@@ -182,6 +205,9 @@ func (r *reconciler) converge(ctx context.Context, p *pod, current *pass) {
 		r.confirmOutside(p)
 	}
 	r.gatherFacts(p, &current.facts)
+	if !p.fromRecord {
+		current.facts.Pod.WhyBypassed = mesh.WhyBypassed(p.obj.Mesh(), current.plan.Capture)
+	}
 	for {
 		r.updateFacts(p, &current.facts)
 		current.step = decide.Next(current.facts)

@@ -13,6 +13,7 @@ import (
 	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/zds"
 	"istio-cni/pkg/settings"
 )
 
@@ -22,6 +23,7 @@ type eventReason string
 const (
 	reasonNotCaptured       eventReason = "NotCaptured"
 	reasonPartlyCaptured    eventReason = "PartlyCaptured"
+	reasonNoZtunnel         eventReason = "NoZtunnel"
 	reasonRepaired          eventReason = "Repaired"
 	reasonHealed            eventReason = "Healed"
 	reasonContested         eventReason = "Contested"
@@ -48,6 +50,8 @@ type reporter struct {
 	api     *kube.Client
 	metrics *metrics
 	history *history.Log
+	// uploader is nil if the history is to stay on the node.
+	uploader *history.Uploader
 	// events is apart from the reconciler's patches, so that a burst of Events holds up no annotation.
 	events *kube.Outbox
 
@@ -70,18 +74,21 @@ func (r *reported) mayRepeat(reason eventReason) bool {
 }
 
 func newReporter(env environment, m *metrics) *reporter {
-	past, err := history.Open(env.set.RunDir, time.Now())
-	if err != nil {
-		env.log.Warn("the history of gaps starts afresh", "error", err)
-	}
-	return &reporter{
+	retention := time.Duration(env.set.HistoryDays) * 24 * time.Hour
+	r := &reporter{
 		log:     env.log,
 		api:     env.api,
 		metrics: m,
-		history: past,
+		history: history.New(env.set.RunDir, env.set.Node, retention, time.Now()),
 		events:  kube.NewOutbox(env.log),
 		byUID:   map[string]*reported{},
 	}
+	if env.set.StoreHistory {
+		r.uploader = &history.Uploader{History: r.history, Store: env.api, Log: env.log}
+	} else {
+		r.history.SetNotStored("that is switched off by HISTORY_ENABLED=false")
+	}
+	return r
 }
 
 func (r *reporter) about(uid string) *reported {
@@ -95,7 +102,7 @@ func (r *reporter) about(uid string) *reported {
 
 // forget is for a pod that has been deleted.
 func (r *reporter) forget(uid string) {
-	r.history.Left(uid, time.Now())
+	r.history.End(uid, time.Now())
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.byUID, uid)
@@ -133,10 +140,7 @@ func (r *reporter) reportState(before, now *outcome) {
 	isTransient := now.transient && !now.trigger.Admits()
 	// An agent that was given no view of the processes would say the same of every pod that it cannot see.
 	hasProblem := now.problem != nil && !errors.Is(now.problem, decide.ErrNoProcesses) && !now.fromRecord
-	reason := reasonNotCaptured
-	if now.annotationRefused {
-		reason = reasonAnnotationRefused
-	}
+	reason := reasonOf(now)
 	// A problem whose Event is rate-limited gets it at a later sync.
 	needsEvent := hasProblem && !said.problemSent && said.mayRepeat(reason) &&
 		(!isTransient || time.Since(said.changedAt) > transientLimit)
@@ -167,6 +171,20 @@ func (r *reporter) reportState(before, now *outcome) {
 		said.problemSent = true
 		r.event(now.pod, reason, fmt.Sprintf("The pod is %s: %s", status.State, status.Problem))
 	}
+}
+
+// reasonOf returns the reason of the Event for an outcome's problem.
+func reasonOf(o *outcome) eventReason {
+	switch {
+	case o.annotationRefused:
+		return reasonAnnotationRefused
+	case o.status.State == agentapi.Bypassed:
+		return reasonPartlyCaptured
+	case o.rulesInPlace && (errors.Is(o.problem, zds.ErrNoZtunnel) || errors.Is(o.problem, zds.ErrPending)):
+		// Nothing leaks: the pod has no traffic.
+		return reasonNoZtunnel
+	}
+	return reasonNotCaptured
 }
 
 func (r *reporter) reportWarnings(now *outcome) {

@@ -42,7 +42,7 @@ func makeRig(t *testing.T, cluster *kubetest.Server, runDir string) *rig {
 	var flags pflag.FlagSet
 	set.Flags(&flags)
 	must(t, flags.Parse([]string{
-		"--node-name=node", "--ambient-enabled", "--cni-agent-run-dir=" + runDir,
+		"--node-name=node", "--history-enabled=false", "--ambient-enabled", "--cni-agent-run-dir=" + runDir,
 		"--ztunnel-uds-address=" + runDir + "/ztunnel.sock", "--health-port=0", "--monitoring-port=0", "--inspect-port=0",
 	}))
 	api, err := kube.New(&rest.Config{Host: cluster.URL}, set.Node)

@@ -39,13 +39,15 @@ func (r *reconciler) isSettled(uid string) bool {
 	}
 	defer r.pods.unlock(p)
 	last, box := p.last.Load(), p.slot.Current()
+	// No sync can mend a pod that is bypassed.
+	isAsGoodAsItGets := last.status.State.Healthy() || last.status.State == agentapi.Bypassed
 	switch {
-	case p.obj == nil || p.fromRecord || !last.status.State.Healthy() || last.contested:
+	case p.obj == nil || p.fromRecord || !isAsGoodAsItGets || last.contested:
 		return false
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.
 		return last.status.Mode == mesh.None || len(p.obj.IPs()) == 0 || p.obj.Finished()
-	case last.status.State == agentapi.Captured && !box.Kernel.State().Watched:
+	case last.rulesInPlace && !box.Kernel.State().Watched:
 		return false
 	}
 	return p.slot.Settled()

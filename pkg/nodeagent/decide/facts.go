@@ -114,6 +114,8 @@ type PodFacts struct {
 	AnnotationErr error
 	// SandboxedRuntime is its runtime class, if that has a network stack of its own.
 	SandboxedRuntime string
+	// WhyBypassed says how its own spec takes its traffic around the proxy, if it does.
+	WhyBypassed string
 	// NetAdmin says that it may change its own rules.
 	NetAdmin bool
 	// MayRepair says that a sidecar pod without rules may be given them where it runs.

@@ -230,6 +230,8 @@ func (f Facts) qualify(step Step) Step {
 		step.State = agentapi.Uncaptured
 		step.Problem = fmt.Errorf("its runtime class %s has a network stack of its own, which no rule reaches",
 			f.Pod.SandboxedRuntime)
+	case captured && f.Pod.WhyBypassed != "":
+		step.State, step.Problem = agentapi.Bypassed, errors.New(f.Pod.WhyBypassed)
 	case f.Pod.AnnotationErr != nil && step.Annotation == SetAnnotation && !f.Pod.Annotated:
 		step.State = agentapi.Unserved
 		step.Problem = fmt.Errorf("its annotation %s cannot be set, so mesh peers do not use HBONE to it: %w",

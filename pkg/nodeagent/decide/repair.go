@@ -26,13 +26,15 @@ type Written struct {
 	Enrolled bool
 	// WasUnenrolled says that the pod has run outside the mesh by right, so it has just been labelled.
 	WasUnenrolled bool
+	// StoppedCapturing says that no rules of any release redirected its traffic.
+	StoppedCapturing bool
 	// SamePlan says that this release wrote these very rules before, and Verified that this process saw them in place.
 	SamePlan, Verified bool
 }
 
 // Classify tells a fault, which the operator must hear of, from the agent's ordinary work.
 func Classify(w Written) Repair {
-	lost := w.Drift == rules.Missing || w.Drift == rules.Routes
+	lost := w.Drift == rules.Missing || w.Drift == rules.Routes || w.Drift == rules.Changed && w.StoppedCapturing
 	switch {
 	case w.Drift == rules.InPlace || w.Drift == rules.Outdated || w.NewSandbox:
 		return NoRepair

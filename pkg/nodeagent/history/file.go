@@ -2,6 +2,7 @@ package history
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,11 +12,13 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"istio-cni/pkg/agentapi"
 )
 
 const (
-	// version rises only when older releases could misread the file.
+	// version rises only when older releases could misread the file. They read its gaps, and pass over the rest.
 	version = 1
 	// beat is the time between signs of life, and so the longest that a change goes unsaved.
 	beat = 2 * time.Second
@@ -23,32 +26,73 @@ const (
 	missedBeats = 3
 	// keptBeats reach back further than a sync can be put off.
 	keptBeats = 8
+	// clockStep is the least difference between the two clocks that counts as a step of the wall clock.
+	clockStep = time.Second
 )
 
 type file struct {
 	Version int `json:"version"`
+	// ID is empty in the file of a release that kept only gaps.
+	ID       string `json:"id,omitempty"`
+	MergedID string `json:"mergedID,omitempty"`
 	agentapi.History
 }
 
-// Open continues the history in a run directory. If that cannot be read, it returns why, and a log
-// that vouches only from now on.
-func Open(runDir string, now time.Time) (*Log, error) {
-	l := &Log{path: agentapi.HistoryPath(runDir), since: now, pods: map[string]*agentapi.PodHistory{}, unsaved: true, beats: []time.Time{now}}
+func (l *Log) reset(now time.Time) {
+	l.id, l.mergedID = rand.Text(), ""
+	l.past = agentapi.History{Node: l.past.Node, NodeCreated: l.past.NodeCreated, NotStored: l.past.NotStored, Since: now}
+	l.running = map[string]*agentapi.PodHistory{}
+	l.unsaved, l.predecessor, l.beats, l.clock = true, time.Time{}, []time.Time{now}, now
+}
+
+// Load replaces the history by the one in the run directory. If that cannot be read, it returns why, and the
+// history begins now.
+func (l *Log) Load(now time.Time) error {
 	stored, lastSign, err := read(l.path)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.reset(now)
 	if errors.Is(err, fs.ErrNotExist) {
-		return l, nil
+		return nil
 	}
 	if err != nil {
-		return l, fmt.Errorf("%s: %w", l.path, err)
+		return fmt.Errorf("%s: %w", l.path, err)
 	}
-	l.since, l.absences, l.predecessor = stored.Since, stored.Absences, lastSign
-	for _, pod := range stored.Pods {
-		if pod.Left.IsZero() || len(pod.Gaps) > 0 {
-			l.pods[pod.UID] = &pod
+	if stored.ID == "" {
+		stored.ID, stored.RulesOnlyUntil = l.id, now
+	}
+	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, lastSign
+	pods := stored.Pods
+	stored.Node, stored.NotStored, stored.Pods = l.past.Node, l.past.NotStored, nil
+	l.past = stored.History
+	for _, pod := range pods {
+		if len(pod.Intervals) == 0 {
+			pod.Intervals = intervalsOfGaps(pod)
+		}
+		if pod.Left.IsZero() {
+			l.running[pod.UID] = &pod
+		} else {
+			l.past.Pods = append(l.past.Pods, pod)
 		}
 	}
-	l.addAbsence(lastSign, now)
-	return l, nil
+	slices.SortStableFunc(l.past.Pods, func(a, b agentapi.PodHistory) int { return a.Left.Compare(b.Left) })
+	addAbsence(&l.past, lastSign, now)
+	return nil
+}
+
+// intervalsOfGaps converts a pod of a release that kept only its gaps, and since when it was captured.
+func intervalsOfGaps(pod agentapi.PodHistory) (intervals []agentapi.Interval) {
+	for i, gap := range pod.Gaps {
+		span, cause := agentapi.Span{From: gap.Noticed, Until: gap.Ended}, agentapi.Condition{Cause: gap.Cause}
+		intervals = append(intervals, agentapi.Interval{Earliest: gap.LastGood, Span: span, Condition: cause})
+		if i+1 < len(pod.Gaps) {
+			intervals = append(intervals, agentapi.Interval{Span: agentapi.Span{From: gap.Ended, Until: pod.Gaps[i+1].Noticed}})
+		}
+	}
+	if !pod.CapturedSince.IsZero() {
+		intervals = append(intervals, agentapi.Interval{Span: agentapi.Span{From: pod.CapturedSince}})
+	}
+	return intervals
 }
 
 func read(path string) (stored file, modified time.Time, err error) {
@@ -79,64 +123,86 @@ func (l *Log) RunningBefore(t time.Time) time.Time {
 }
 
 // Predecessor returns the last sign of life of the agent before this one, or the zero time.
-func (l *Log) Predecessor() time.Time { return l.predecessor }
+func (l *Log) Predecessor() time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.predecessor
+}
 
 // Run keeps the file current until ctx is done.
 func (l *Log) Run(ctx context.Context, log *slog.Logger) {
-	ticker := time.NewTicker(beat)
-	defer ticker.Stop()
+	l.mu.Lock()
+	// Nobody has watched the pods since Load.
+	if last := len(l.past.Absences) - 1; last >= 0 && l.past.Absences[last].Until.Equal(l.beats[0]) {
+		l.beats[0] = time.Now()
+		l.past.Absences[last].Until = l.beats[0]
+	}
+	l.mu.Unlock()
+
 	failing := false
-	for running := true; ; {
+	wait.UntilWithContext(ctx, func(context.Context) {
 		err := l.Beat(time.Now())
 		if err != nil && !failing {
-			log.Warn("cannot save the history of gaps", "error", err)
+			log.Warn("cannot save the history on the node", "error", err)
 		}
 		failing = err != nil
-		if !running {
-			return
-		}
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			running = false
-		}
-	}
+	}, beat)
 }
 
 // Beat gives a sign of life, and saves what has changed.
 func (l *Log) Beat(now time.Time) error {
-	l.mu.Lock()
-	if last := l.beats[len(l.beats)-1]; now.Sub(last) > missedBeats*beat {
-		l.addAbsence(last, now)
-	}
-	l.beats = append(l.beats[max(0, len(l.beats)-keptBeats):], now)
-	unsaved := l.unsaved
-	l.unsaved = false
-	l.mu.Unlock()
-
 	var err error
-	if unsaved {
-		err = l.save()
+	if changed := l.noteBeat(now); changed != nil {
+		err = writeFile(l.path, changed)
 	}
 	if err == nil {
 		err = os.Chtimes(l.path, now, now)
 	}
 	if err != nil {
 		l.mu.Lock()
+		defer l.mu.Unlock()
 		l.unsaved = true
-		l.mu.Unlock()
 	}
 	return err
 }
 
-func (l *Log) save() error {
-	data, err := json.Marshal(file{version, l.Snapshot()})
+// noteBeat returns the file's new content, or nil if nothing has changed.
+func (l *Log) noteBeat(now time.Time) *file {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if last := l.beats[len(l.beats)-1]; now.Sub(last) > missedBeats*beat {
+		addAbsence(&l.past, last, now)
+		l.unsaved = true
+	}
+	l.beats = append(l.beats[max(0, len(l.beats)-keptBeats):], now)
+	l.followClock(now)
+	l.expire(now)
+	if !l.unsaved {
+		return nil
+	}
+	l.unsaved = false
+	h := l.copyPast(now)
+	for _, pod := range l.running {
+		h.Pods = append(h.Pods, *pod)
+	}
+	return &file{Version: version, ID: l.id, MergedID: l.mergedID, History: l.finish(h)}
+}
+
+// followClock moves all of this process's times along with a step of the wall clock.
+func (l *Log) followClock(now time.Time) {
+	if step := now.Round(0).Sub(l.clock.Round(0)) - now.Sub(l.clock); step.Abs() > clockStep {
+		l.clock, l.unsaved = now, true
+	}
+}
+
+// writeFile does not sync, since the run directory does not outlast a loss of power.
+func writeFile(path string, content *file) error {
+	data, err := json.Marshal(content)
 	if err != nil {
 		return err
 	}
-	temp := l.path + ".tmp"
-	if err := os.WriteFile(temp, data, 0o600); err != nil {
+	if err := os.WriteFile(path+".tmp", data, 0o600); err != nil {
 		return err
 	}
-	return os.Rename(temp, l.path)
+	return os.Rename(path+".tmp", path)
 }

@@ -1,161 +1,228 @@
-// Package history keeps the evidence for an audit: since when each pod has been captured, its gaps,
-// and the times when no agent was watching.
+// Package history keeps one node's evidence for an audit: each pod's life as intervals, and the times when no
+// agent was watching.
 //
-// It lives in one bounded file, whose modification time is the agent's last sign of life. Whatever
-// a killed agent had yet to write therefore falls inside the absence that the next one records.
+// The history lives in a file on the node (file.go), whose modification time is the agent's last sign of life.
+// Whatever a killed agent had yet to write therefore falls inside the absence that the next one records. A copy
+// in the API server (upload.go) outlives the node. limits.go says what is dropped for room.
 package history
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"istio-cni/pkg/agentapi"
-)
-
-const (
-	maxGapsPerPod = 20
-	maxDeparted   = 256
-	maxAbsences   = 64
+	"istio-cni/pkg/mesh"
 )
 
 // A Pod names one pod, and no later one of the same name.
-type Pod struct{ Namespace, Name, UID string }
-
-// A Log is one node's history. It is safe for concurrent use.
-type Log struct {
-	path        string
-	predecessor time.Time
-
-	mu       sync.Mutex
-	since    time.Time
-	absences []agentapi.Span
-	pods     map[string]*agentapi.PodHistory
-	unsaved  bool
-	// beats are the last signs of life, oldest first.
-	beats []time.Time
+type Pod struct {
+	Namespace, Name, UID string
+	Mode                 mesh.Mode
 }
 
-func (l *Log) entry(pod Pod) *agentapi.PodHistory {
-	entry := l.pods[pod.UID]
-	if entry == nil {
-		entry = &agentapi.PodHistory{PodStatus: agentapi.PodStatus{UID: pod.UID}}
-		entry.Namespace, entry.Name = pod.Namespace, pod.Name
-		l.pods[pod.UID] = entry
+// A Log is one node's history. It is safe for concurrent use.
+//
+// The times that it is given keep their monotonic reading, so that a step of the clock changes no duration.
+type Log struct {
+	path      string
+	retention time.Duration
+	// incident tells the uploader of a change that must not wait for the next routine write.
+	incident chan struct{}
+
+	mu sync.Mutex
+	// id identifies the file, and mergedID the stored history that it has taken in.
+	id, mergedID string
+	// past has all but the running pods, which are in running by UID.
+	past    agentapi.History
+	running map[string]*agentapi.PodHistory
+	unsaved bool
+	// predecessor is the last sign of life of the agent before this one, and beats are this one's, oldest first.
+	predecessor time.Time
+	beats       []time.Time
+	// clock is a reading of both clocks since the wall clock's last step.
+	clock time.Time
+}
+
+// New returns an empty history, which Load continues from the run directory.
+func New(runDir, node string, retention time.Duration, now time.Time) *Log {
+	l := &Log{path: agentapi.HistoryPath(runDir), retention: retention, incident: make(chan struct{}, 1)}
+	l.past.Node = node
+	l.reset(now)
+	return l
+}
+
+// SetNodeCreated notes when the node joined the cluster.
+func (l *Log) SetNodeCreated(created time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.past.NodeCreated = created
+}
+
+// Observe notes a running pod's condition, which began between earliest and noticed. It begins an interval only
+// if that is a change.
+func (l *Log) Observe(pod Pod, now agentapi.Condition, earliest, noticed time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	entry := l.entry(pod)
+	if last := openInterval(entry); last != nil {
+		if now.Outside && (!last.Outside || last.Cause == agentapi.GapLeft) {
+			now.Cause = agentapi.GapLeft
+		}
+		// A pod that still lacks its rules is in the same gap, whatever the newest attempt has found.
+		if now.Equal(last.Condition) || lacksRules(now) && lacksRules(last.Condition) {
+			return
+		}
+		noticed = later(noticed, last.From)
+		last.Until = noticed
 	}
-	entry.Left = time.Time{}
+	if earliest.After(noticed) {
+		// Two clocks disagree, so nobody knows.
+		earliest = time.Time{}
+	}
+	next := agentapi.Interval{Earliest: earliest, Span: agentapi.Span{From: noticed}, Condition: now}
+	entry.Intervals = append(entry.Intervals, next)
+	limitIntervals(entry)
+	l.unsaved = true
+	if len(entry.Intervals) > 1 || now.Cause != "" || now.Unserved {
+		l.noteIncident()
+	}
+}
+
+// entry returns a running pod's entry. That of a pod with a new sandbox goes on from the old one.
+func (l *Log) entry(pod Pod) *agentapi.PodHistory {
+	entry := l.running[pod.UID]
+	if entry == nil {
+		entry = &agentapi.PodHistory{}
+		if at := slices.IndexFunc(l.past.Pods, func(p agentapi.PodHistory) bool { return p.UID == pod.UID }); at >= 0 {
+			*entry = l.past.Pods[at]
+			l.past.Pods = slices.Delete(l.past.Pods, at, at+1)
+		}
+		entry.Namespace, entry.Name, entry.UID, entry.Left = pod.Namespace, pod.Name, pod.UID, time.Time{}
+		l.running[pod.UID] = entry
+	}
+	if pod.Mode != mesh.None || entry.Mode == "" {
+		entry.Mode = pod.Mode
+	}
 	return entry
 }
 
-func openGap(entry *agentapi.PodHistory) *agentapi.Gap {
-	if last := len(entry.Gaps) - 1; last >= 0 && entry.Gaps[last].Ended.IsZero() {
-		return &entry.Gaps[last]
+func (l *Log) noteIncident() {
+	select {
+	case l.incident <- struct{}{}:
+	default:
+	}
+}
+
+// End notes that the pod's sandbox has ended.
+func (l *Log) End(uid string, now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	entry := l.running[uid]
+	if entry == nil {
+		return
+	}
+	if last := openInterval(entry); last != nil && last.Cause != "" {
+		l.noteIncident()
+	}
+	delete(l.running, uid)
+	addEnded(&l.past, *entry, now)
+	limitCounts(&l.past)
+	l.unsaved = true
+}
+
+// Running lists the UIDs of the pods that have not ended.
+func (l *Log) Running() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Collect(maps.Keys(l.running))
+}
+
+// Snapshot returns the history as it is now. Its pods have their names and their mode, and no other status.
+func (l *Log) Snapshot(now time.Time) agentapi.History {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	h := l.copyPast(now)
+	for _, entry := range l.running {
+		h.Outages = addOutages(h.Outages, entry.Intervals)
+		if isPlain(entry.Intervals) && entry.Intervals[0].Outside {
+			addCount(&h, *entry, time.Time{})
+		} else {
+			h.Pods = append(h.Pods, *entry)
+		}
+	}
+	return l.finish(h)
+}
+
+// copyPast returns a copy to which pods may be added. The pods' intervals are still shared.
+func (l *Log) copyPast(now time.Time) agentapi.History {
+	h := l.past
+	h.Until = now
+	h.Pods, h.Counts, h.Outages = slices.Clone(h.Pods), slices.Clone(h.Counts), slices.Clone(h.Outages)
+	return h
+}
+
+// finish gives a copy its own slices, what is derived from the intervals, and the times of today's wall clock.
+func (l *Log) finish(h agentapi.History) agentapi.History {
+	wall := func(times ...*time.Time) {
+		for _, t := range times {
+			// Only a time from this process has a monotonic reading, which Round strips.
+			if *t != t.Round(0) {
+				*t = l.clock.Add(t.Sub(l.clock)).Round(0)
+			}
+		}
+	}
+	wall(&h.Since, &h.Until, &h.RulesOnlyUntil, &h.CountsSince, &h.Dropped.From, &h.Dropped.Until)
+	h.Absences = slices.Clone(h.Absences)
+	for _, spans := range [][]agentapi.Span{h.Absences, h.Outages} {
+		for i := range spans {
+			wall(&spans[i].From, &spans[i].Until)
+		}
+	}
+	for i := range h.Counts {
+		wall(&h.Counts[i].From, &h.Counts[i].Until)
+	}
+	for i := range h.Pods {
+		pod := &h.Pods[i]
+		pod.Intervals = slices.Clone(pod.Intervals)
+		for j := range pod.Intervals {
+			wall(&pod.Intervals[j].Earliest, &pod.Intervals[j].From, &pod.Intervals[j].Until)
+		}
+		wall(&pod.Left)
+		pod.Gaps, pod.CapturedSince = agentapi.GapsOf(pod.Intervals), capturedSince(pod.Intervals)
+	}
+	slices.SortFunc(h.Pods, func(a, b agentapi.PodHistory) int { return cmp.Compare(a.UID, b.UID) })
+	return h
+}
+
+func openInterval(pod *agentapi.PodHistory) *agentapi.Interval {
+	if last := len(pod.Intervals) - 1; last >= 0 && pod.Intervals[last].Until.IsZero() {
+		return &pod.Intervals[last]
 	}
 	return nil
 }
 
-// Captured notes that the pod's rules are in place, which ends any gap.
-func (l *Log) Captured(pod Pod, now time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	entry := l.entry(pod)
-	if gap := openGap(entry); gap != nil {
-		gap.Ended = now
-	}
-	if entry.CapturedSince.IsZero() {
-		entry.CapturedSince, l.unsaved = now, true
-	}
+func lacksRules(c agentapi.Condition) bool {
+	return c.Cause != "" && c.Cause != agentapi.GapLeft && c.Cause != agentapi.GapBypassed
 }
 
-// Lost begins a gap, unless one is going on.
-func (l *Log) Lost(pod Pod, gap agentapi.Gap) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	entry := l.entry(pod)
-	if openGap(entry) != nil {
-		return
-	}
-	entry.CapturedSince, l.unsaved = time.Time{}, true
-	entry.Gaps = append(entry.Gaps, gap)
-	if len(entry.Gaps) > maxGapsPerPod {
-		entry.Gaps = slices.Delete(entry.Gaps, 0, 1)
-		entry.EarlierGaps++
-	}
-}
-
-// Left notes that the pod has no sandbox in the mesh any more. Only a pod that had a gap is remembered.
-func (l *Log) Left(uid string, now time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	entry := l.pods[uid]
-	if entry == nil || !entry.Left.IsZero() {
-		return
-	}
-	l.unsaved = true
-	if len(entry.Gaps) == 0 {
-		delete(l.pods, uid)
-		return
-	}
-	if gap := openGap(entry); gap != nil {
-		gap.Ended = now
-	}
-	entry.CapturedSince, entry.Left = time.Time{}, now
-	l.trimDeparted()
-}
-
-// trimDeparted drops the pod that left first. The log can then vouch for nothing before its last gap ended.
-func (l *Log) trimDeparted() {
-	var departed []*agentapi.PodHistory
-	for _, entry := range l.pods {
-		if !entry.Left.IsZero() {
-			departed = append(departed, entry)
+// capturedSince returns the start of the present capture with its present exemptions. An outage does not break it.
+func capturedSince(intervals []agentapi.Interval) (since time.Time) {
+	for _, i := range slices.Backward(intervals) {
+		sameExemptions := slices.Equal(i.Exemptions, intervals[len(intervals)-1].Exemptions)
+		if i.Outside || i.Cause != "" || !sameExemptions || !i.Until.Equal(since) {
+			break
 		}
+		since = i.From
 	}
-	if len(departed) <= maxDeparted {
-		return
-	}
-	first := slices.MinFunc(departed, func(a, b *agentapi.PodHistory) int { return a.Left.Compare(b.Left) })
-	delete(l.pods, first.UID)
-	l.vouchFrom(first.Gaps[len(first.Gaps)-1].Ended)
+	return since
 }
 
-func (l *Log) vouchFrom(t time.Time) {
-	if t.After(l.since) {
-		l.since = t
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
 	}
-}
-
-func (l *Log) addAbsence(from, until time.Time) {
-	l.absences, l.unsaved = append(l.absences, agentapi.Span{From: from, Until: until}), true
-	if len(l.absences) > maxAbsences {
-		l.vouchFrom(l.absences[0].Until)
-		l.absences = slices.Delete(l.absences, 0, 1)
-	}
-}
-
-// Present lists the UIDs of the pods that have not left.
-func (l *Log) Present() (uids []string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for uid, entry := range l.pods {
-		if entry.Left.IsZero() {
-			uids = append(uids, uid)
-		}
-	}
-	return uids
-}
-
-// Snapshot returns a copy of the history, in which pods have their names and no other status.
-func (l *Log) Snapshot() agentapi.History {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	snapshot := agentapi.History{Since: l.since, Absences: slices.Clone(l.absences)}
-	for _, entry := range l.pods {
-		pod := *entry
-		pod.Gaps = slices.Clone(pod.Gaps)
-		snapshot.Pods = append(snapshot.Pods, pod)
-	}
-	slices.SortFunc(snapshot.Pods, func(a, b agentapi.PodHistory) int { return cmp.Compare(a.UID, b.UID) })
-	return snapshot
+	return a
 }

@@ -75,7 +75,8 @@ func checkPeers(f *agentapi.Findings, found evidence) {
 			"Check that the node reaches the API server, and that the agent's service account may watch pods.")
 	}
 	if set.Mesh.Ambient && !found.ztunnelReady {
-		f.Add("ztunnel", "No ztunnel is connected, so no ambient pod can start here.",
+		f.Add("ztunnel",
+			"No ztunnel is connected, so running ambient pods have no traffic, and no new one can start here.",
 			"Check that a ztunnel pod runs on this node and mounts the directory of "+set.ZtunnelSocket+".")
 	}
 	if found.gateExpected && !found.gateConnected {
@@ -127,6 +128,11 @@ func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 		f.AddFor(name, "sandboxed-runtime",
 			name+" has the runtime class "+pod.SandboxedRuntime+", whose own network stack these rules cannot reach.",
 			"Use another runtime class, or take the pod out of the mesh.")
+	case pod.State == agentapi.Bypassed:
+		f.AddFor(name, "bypassed", name+" is bypassed: "+pod.Problem+".",
+			"Give its containers a user and a group other than the proxy's, and let its annotations capture some traffic.")
+	case pod.BadAnnotation:
+		f.AddFor(name, "held", name+" is held back: "+pod.Problem+".", "Correct that annotation in the pod's template.")
 	case pod.AnnotationErr != nil && pod.State == agentapi.Unserved && !onlyLacksZtunnel:
 		f.AddFor(name, "annotation", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
 			"Let the agent's service account patch pods/status, in RBAC and in any admission policy. "+

@@ -58,6 +58,8 @@ type Pod struct {
 	SandboxedRuntime string
 	AnnotationErr    error
 	Contested        bool
+	// BadAnnotation says that the pod is held back by an annotation of its own.
+	BadAnnotation bool
 }
 
 // A Machine is what the agent has learnt of its node at its start.

@@ -12,8 +12,7 @@ import (
 
 // report joins the history to the pods as they are now.
 func (in *Inspector) report(pods []Pod) *agentapi.History {
-	report := in.History.Snapshot()
-	report.Node = in.Settings.Node
+	report := in.History.Snapshot(time.Now())
 	byUID := map[string]agentapi.PodHistory{}
 	for _, past := range report.Pods {
 		byUID[past.UID] = past

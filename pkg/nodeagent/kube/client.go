@@ -28,6 +28,24 @@ type Client struct {
 	node string
 	// throttled is when the server last answered 429.
 	throttled atomic.Pointer[time.Time]
+	clocks    atomic.Pointer[clocks]
+}
+
+// clocks are the server's time and ours at one moment.
+type clocks struct{ server, local time.Time }
+
+// LocalTime converts a time of the API server's, such as a pod's creation, to one on this process's monotonic
+// clock that is no later than the true one.
+func (c *Client) LocalTime(t time.Time) time.Time {
+	at := c.clocks.Load()
+	if at == nil || t.IsZero() {
+		return t
+	}
+	// The server gives whole seconds, so a small difference is no evidence that the clocks disagree.
+	if at.local.Sub(at.server).Abs() <= 2*time.Second {
+		return at.local.Add(t.Sub(at.local))
+	}
+	return at.local.Add(t.Sub(at.server) - 2*time.Second)
 }
 
 // InCluster returns a client with the pod's service account.
@@ -49,24 +67,30 @@ func New(config *rest.Config, node string) (*Client, error) {
 	config.UserAgent = "istio-cni/" + agentapi.Version
 	config.QPS, config.Burst = 100, 250
 	client := &Client{node: node}
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return throttleNoter{next, client} })
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return responseNoter{next, client} })
 	var err error
 	client.rest, err = rest.RESTClientFor(config)
 	return client, err
 }
 
-// A throttleNoter sees each 429. client-go waits and tries again, so its caller would see only a timeout.
-type throttleNoter struct {
+// A responseNoter sees the server's clock, and each 429, after which client-go would only wait and try again.
+type responseNoter struct {
 	next   http.RoundTripper
 	client *Client
 }
 
-func (n throttleNoter) RoundTrip(req *http.Request) (*http.Response, error) {
+func (n responseNoter) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp, err := n.next.RoundTrip(req)
-	if err == nil && resp.StatusCode == http.StatusTooManyRequests {
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode == http.StatusTooManyRequests {
 		n.client.throttled.Store(new(time.Now()))
 	}
-	return resp, err
+	if date, err := http.ParseTime(resp.Header.Get("Date")); err == nil {
+		n.client.clocks.Store(&clocks{date, time.Now()})
+	}
+	return resp, nil
 }
 
 // Busy reports that the server has just asked us to come back later. It is not away, then: it takes

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -159,9 +160,12 @@ func (n *Namespace) DeepCopyObject() runtime.Object { return new(*n) }
 
 // Node is part of a node.
 type Node struct {
-	Metadata mesh.Meta
-	Spec     struct{ Taints []Taint }
-	Status   struct {
+	Metadata struct {
+		mesh.Meta
+		CreationTimestamp time.Time
+	}
+	Spec   struct{ Taints []Taint }
+	Status struct {
 		NodeInfo struct{ ContainerRuntimeVersion string }
 	}
 }

@@ -1,0 +1,216 @@
+package history
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/agentapi/nodehistory"
+)
+
+const (
+	// routinePause is the least time between two writes with no incident. A tenth of it is added as jitter.
+	routinePause = 5 * time.Minute
+	// batchPause lets the rest of an incident join its write, and incidentPause is the least time between two such.
+	batchPause    = 2 * time.Second
+	incidentPause = 10 * time.Second
+	// retryPause follows a failure that may pass, and refusalPause one that takes a change of the cluster.
+	retryPause   = 5 * time.Second
+	refusalPause = time.Minute
+)
+
+var errUnreadable = errors.New("the stored history is left as it is")
+
+// A Store holds the node's object. kube.Client is one.
+type Store interface {
+	// History returns nil if there is no object.
+	History(context.Context) (*nodehistory.Object, error)
+	// SaveHistory creates an object that has no resource version, and replaces any other. It returns the new version.
+	SaveHistory(context.Context, *nodehistory.Object) (version string, err error)
+}
+
+// An Uploader keeps a copy of a history in the API server. It is not safe for concurrent use.
+type Uploader struct {
+	History *Log
+	Store   Store
+	Log     *slog.Logger
+
+	// version is that of the stored object, if isRead says that the object has been read.
+	version string
+	isRead  bool
+}
+
+// Run writes after each incident, and otherwise every few minutes, until ctx is done. The file on the node keeps
+// all that an outage delays.
+func (u *Uploader) Run(ctx context.Context) {
+	u.isRead = false
+	var lastIncident time.Time
+	for refusals := 0; ; {
+		err := u.Upload(ctx)
+		pause, incident := wait.Jitter(routinePause, 0.1), u.History.incident
+		switch {
+		case isRefusal(err):
+			refusals++
+			pause, incident = min(time.Duration(refusals)*refusalPause, routinePause), nil
+		case err != nil:
+			pause, incident = wait.Jitter(retryPause, 1), nil
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+			continue
+		case <-incident:
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(max(batchPause, incidentPause-time.Since(lastIncident))):
+			lastIncident = time.Now()
+		}
+	}
+}
+
+func isRefusal(err error) bool {
+	return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || apierrors.IsInvalid(err) ||
+		errors.Is(err, errUnreadable)
+}
+
+// Upload writes once. It first takes in a stored history that the node's file does not continue, as after a reboot.
+func (u *Uploader) Upload(ctx context.Context) error {
+	err := u.readOnce(ctx)
+	if err == nil {
+		err = u.write(ctx)
+	}
+	u.isRead = err == nil
+	why := ""
+	switch {
+	case apierrors.IsForbidden(err):
+		why = "the agent may not write its " + nodehistory.Kind + ", as under Istio's chart"
+	case apierrors.IsNotFound(err):
+		why = "the cluster has no definition of " + nodehistory.Kind
+	case err != nil && ctx.Err() != nil:
+		return err
+	case err != nil:
+		why = "it cannot be written just now: " + err.Error()
+	}
+	if u.History.SetNotStored(why) && why != "" {
+		u.Log.Info("the history is kept only on the node", "why", why)
+	}
+	return err
+}
+
+func (u *Uploader) readOnce(ctx context.Context) error {
+	if u.isRead {
+		return nil
+	}
+	object, err := u.Store.History(ctx)
+	if u.version = ""; err != nil || object == nil {
+		return err
+	}
+	stored, err := object.History()
+	if err != nil {
+		return fmt.Errorf("%w: %w", errUnreadable, err)
+	}
+	u.version = object.Metadata.ResourceVersion
+	u.History.merge(object.Writer, stored)
+	return nil
+}
+
+func (u *Uploader) write(ctx context.Context) error {
+	// What has happened so far is in this write.
+	select {
+	case <-u.History.incident:
+	default:
+	}
+	object, err := u.History.object(time.Now())
+	if err != nil {
+		return err
+	}
+	object.Metadata.ResourceVersion = u.version
+	u.version, err = u.Store.SaveHistory(ctx, object)
+	return err
+}
+
+// SetNotStored notes why the history is not in the API server, and reports whether there was no such reason before.
+func (l *Log) SetNotStored(why string) (wasStored bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	wasStored, l.past.NotStored = l.past.NotStored == "", why
+	return wasStored
+}
+
+// object returns the history as if the node had ended now, within the size limit.
+func (l *Log) object(now time.Time) (*nodehistory.Object, error) {
+	l.mu.Lock()
+	h, id := l.copyPast(now), l.id
+	for _, pod := range l.running {
+		addEnded(&h, *pod, now)
+	}
+	h = l.finish(h)
+	l.mu.Unlock()
+
+	h.NotStored = ""
+	slices.SortStableFunc(h.Pods, func(a, b agentapi.PodHistory) int { return a.Left.Compare(b.Left) })
+	for i := range h.Counts {
+		// Nanoseconds would be most of a count's size.
+		c := &h.Counts[i]
+		c.From, c.Until = c.From.Truncate(time.Second), c.Until.Truncate(time.Second).Add(time.Second)
+	}
+	for {
+		object, err := nodehistory.New(h)
+		if err != nil {
+			return nil, err
+		}
+		if object.Writer = id; len(object.Data) <= nodehistory.MaxData || !shrink(&h) {
+			return object, nil
+		}
+	}
+}
+
+// merge puts a stored history ahead of this one, unless this one continues it already.
+func (l *Log) merge(writer string, older agentapi.History) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if writer == l.id || writer == l.mergedID && writer != "" {
+		return
+	}
+	l.mergedID, l.unsaved = writer, true
+	h := &l.past
+	absences := slices.Concat(older.Absences, h.Absences)
+	if older.Until.Before(h.Since) {
+		absences = append(absences, agentapi.Span{From: older.Until, Until: h.Since})
+	}
+	if older.Since.Before(h.Since) {
+		h.Since = older.Since
+	}
+	h.Absences, h.Outages = joinSpans(absences), joinSpans(slices.Concat(older.Outages, h.Outages))
+	h.Counts, h.Dropped = slices.Concat(older.Counts, h.Counts), h.Dropped.Join(older.Dropped)
+	h.CountsSince, h.RulesOnlyUntil = later(h.CountsSince, older.CountsSince), later(h.RulesOnlyUntil, older.RulesOnlyUntil)
+
+	var ended []agentapi.PodHistory
+	for _, pod := range older.Pods {
+		same := l.running[pod.UID]
+		if at := slices.IndexFunc(h.Pods, func(p agentapi.PodHistory) bool { return p.UID == pod.UID }); at >= 0 {
+			same = &h.Pods[at]
+		}
+		if same == nil {
+			ended = append(ended, pod)
+			continue
+		}
+		// The two overlap if an older release has kept the file in between.
+		earlier := slices.DeleteFunc(pod.Intervals, func(i agentapi.Interval) bool {
+			return slices.ContainsFunc(same.Intervals, func(own agentapi.Interval) bool { return own.From.Equal(i.From) })
+		})
+		same.Intervals = append(earlier, same.Intervals...)
+	}
+	h.Pods = append(ended, h.Pods...)
+	limitCounts(h)
+}
