@@ -124,7 +124,7 @@ func (r *reporter) report(before, now *outcome) {
 	if now.contested && !before.contested {
 		r.log.Warn("something keeps undoing the pod's rules", "pod", now.pod.String())
 		r.event(now.pod, reasonContested, "Something in the pod keeps undoing its capture rules, and its traffic "+
-			"bypasses the mesh each time. Stop it, or set PROTECT_RULES=true on the agent.")
+			"bypasses the mesh each time. Stop it, or see in kubectl istio-cni status what it takes to protect the rules.")
 	}
 }
 
