@@ -106,6 +106,7 @@ var incidents = map[string]incident{
 		"IstioCNIPodUncaptured", target("node1", labels{"mode": "ambient", "state": "unknown"})},
 	"a pod is being repaired":     quiet(uncaptured, justRose),
 	"a plain pod's state is lost": quiet(`istio_cni_pods{mode="none",state="unknown"}`, rises),
+	"a pod bypasses its proxy":    quiet(`istio_cni_pods{mode="sidecar",state="bypassed"}`, rises),
 
 	"ztunnel does not serve a pod": {series{unserved: rises}, "IstioCNIPodUnserved",
 		target("node1", labels{"mode": "ambient", "state": "unserved"})},

@@ -99,7 +99,8 @@ func TestChartOnEachPlatform(t *testing.T) {
 	const ambient, k3s = "--set profile=ambient,global.platform=", "/var/lib/rancher/k3s/"
 	for _, c := range []chartCase{
 		chartWith("", `"AMBIENT_ENABLED":"false"`, `"path":"/etc/cni/net.d"`, `"path":"/opt/cni/bin"`,
-			"!NATIVE_NFTABLES", "!ztunnel", "!NRI_ENABLED", "!pods/status", `!"delete"`, "!ResourceQuota", "!viewer"),
+			"!NATIVE_NFTABLES", "!ztunnel", "!NRI_ENABLED", "!pods/status", `!["delete"]`, "!ResourceQuota", "!viewer",
+			`"kind":"CustomResourceDefinition"`, `"kind":"CronJob"`),
 		chartWith(ambient+"k3s", `"AMBIENT_ENABLED":"true"`, k3s+"agent/etc/cni/net.d", k3s+"data/cni",
 			"/var/run/ztunnel", "pods/status"),
 		chartWith(ambient+"k3d", k3s+"agent/etc/cni/net.d", `"path":"/bin"`),
@@ -127,8 +128,9 @@ func TestChartOnEachPlatform(t *testing.T) {
 	} {
 		Run(t, nil, "", helmArgs(c.flags, "lint", "--strict", chart)...)
 		rendered := Run(t, nil, "", helmArgs(c.flags, "template", "istio-cni", chart)...)
-		accepted := Run(t, nil, rendered,
-			"kubectl", "create", "--dry-run=server", "--validate=strict", "-o", "yaml", "-f", "-")
+		// Unlike create, this takes the definition that the cluster may have already.
+		accepted := Run(t, nil, rendered, "kubectl", "apply", "--server-side", "--force-conflicts",
+			"--dry-run=server", "--validate=strict", "-o", "yaml", "-f", "-")
 		if err := c.check(jsonLines(t, accepted)); err != nil {
 			t.Error(err)
 		}
@@ -148,7 +150,7 @@ func TestChartAsksOnlyForWhatItsSettingsNeed(t *testing.T) {
 		chartWith("--set repair.enabled=false,nri.enabled=true", shared),
 		chartWith("--set repair.repairPods=false,repair.deletePods=true", `"verbs":["delete"]`),
 		chartWith("", `"resources":["nodes"],"verbs":["get","patch"]`, "istio-cni-untaint"),
-		chartWith("--set untaintNode=false", `!"patch"`, "!AdmissionPolicy"),
+		chartWith("--set untaintNode=false", `!"patch"`, "!istio-cni-untaint"),
 
 		chartWith("--set profile=ambient,provider=multus", gate, `"path":"/var/run/nri"`, "tolerate-missing-nri"),
 		chartWith("--set env.AMBIENT_ENABLED=true,env.CHAINED_CNI_PLUGIN=false", gate),
@@ -213,10 +215,33 @@ func TestChartSetsOnlyVariablesThatTheAgentReads(t *testing.T) {
 	}
 }
 
+func TestChartStoresAndPrunesHistory(t *testing.T) {
+	t.Parallel()
+	const pruner = "-s templates/pruner.yaml "
+	checkRendered(t, "",
+		chartWith("", `"HISTORY_ENABLED":"true"`, `"HISTORY_RETENTION_DAYS":"30"`, "--history-retention-days=30",
+			"--history-max-total-mib=256", `"resources":["nodehistories"],"verbs":["get","create","update"]`),
+		chartWith("--set history.retentionDays=90,history.maxTotalMiB=64",
+			`"HISTORY_RETENTION_DAYS":"90"`, "--history-retention-days=90", "--history-max-total-mib=64"),
+		chartWith("--set env.HISTORY_RETENTION_DAYS=7", "--history-retention-days=7"),
+		chartWith("--set history.enabled=false", `"HISTORY_ENABLED":"false"`, "!nodehistories", "!pruner"),
+		chartWith("--set env.HISTORY_ENABLED=0", "!nodehistories", "!pruner"),
+		chartWith("--set uninstaller.enabled=true", "!CronJob"),
+		chartWith("--set global.resourceScope=cluster", "CustomResourceDefinition", "!CronJob"),
+		chartWith("--set global.resourceScope=namespace", "!CustomResourceDefinition", "CronJob"),
+
+		chartWith(pruner, `"runAsNonRoot":true`, `"capabilities":{"drop":["ALL"]}`, "!hostPath", "!hostNetwork",
+			`"labels":{"istio.io/dataplane-mode":"none","k8s-app":"istio-cni-pruner","sidecar.istio.io/inject":"false"}`,
+			"tolerate-missing-nri", "!tolerations", "!priorityClassName"),
+		chartWith(pruner+"--set tolerations[0].key=pool,global.imagePullSecrets={hub},global.networkPolicy.enabled=true",
+			`"tolerations":[{"key":"pool"}]`, `"imagePullSecrets":[{"name":"hub"}]`, `"kind":"NetworkPolicy"`),
+	)
+}
+
 func TestChartsViewerOnlyReads(t *testing.T) {
 	t.Parallel()
 	checkRendered(t, "", chartWith("--set viewer.enabled=true -s templates/viewer.yaml",
-		`"resources":["*/portforward"],"verbs":["get","create"]`,
+		`"resources":["*/portforward"],"verbs":["get","create"]`, `"resources":["nodehistories"],"verbs":["get","list"]`,
 		"!pods/exec", "!secrets", `!"*"`, `!"patch"`, `!"update"`, `!"delete"`, "!RoleBinding"))
 }
 

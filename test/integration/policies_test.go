@@ -235,6 +235,7 @@ func TestAViewerForwardsOnlyToAgents(t *testing.T) {
 	const passes, denied = "Upgrade request required", "only to the pods of istio-cni-node"
 	Eventually(t, afterSweep, func() error { return forward(v.name, istiod, denied) })
 	Must(t, forward(v.name, "istio-cni-node-"+n.Name, passes))
+	Must(t, forward(v.name, runningPod(n, "istio-cni-node-history-pruner-1-a", Spec{}), denied))
 	Must(t, forward("admin --as-group system:masters", istiod, passes))
 	for _, websockets := range []string{"true", "false"} {
 		Must(t, says(Command(nil, nil, "", "env", "KUBECTL_PORT_FORWARD_WEBSOCKETS="+websockets, "timeout", "20",

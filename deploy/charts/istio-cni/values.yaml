@@ -116,6 +116,15 @@ metrics:
 # Where you publish the project's docs directory. The alerts link to troubleshooting.md there.
 docsURL: ""
 
+history:
+  # Keep each node's history in the API server, so that it outlives the node. See docs/history.md.
+  enabled: null        # true
+  retentionDays: null  # 30
+  # The most that all histories may take in etcd. Beyond it, those of nodes that have gone are dropped.
+  maxTotalMiB: null    # 256
+  # For the CronJob that applies those two limits.
+  prunerResources: null  # requests.cpu 10m, requests.memory 64Mi
+
 inspect:
   # The read-only port on the agent's loopback, which `kubectl istio-cni` asks. 0 turns it off.
   port: 15016

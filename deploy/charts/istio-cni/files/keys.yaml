@@ -4,10 +4,10 @@ used:
   "": [
     affinity, ambient, chained, cilium, cniBinDir, cniConfDir, cniConfFileName, cniNetnsDir, compatibilityVersion,
     daemonSetLabels, docsURL, dropIn, env, excludeNamespaces, extraClusterRoleRules, extraContainers, extraVolumes,
-    global, hub, image, inspect, istioOwnedCNIConfig, istioOwnedCNIConfigFileName, logging, metrics, nodeSelector, nri,
-    platform, podAnnotations, podLabels, profile, protectRules, provider, pullPolicy, repair, resourceQuotas,
-    resources, revision, seLinuxOptions, seccompProfile, tag, terminationGracePeriodSeconds, tolerations, uninstaller,
-    untaintKey, untaintNode, updateStrategy, viewer, writeKubeconfig]
+    global, history, hub, image, inspect, istioOwnedCNIConfig, istioOwnedCNIConfigFileName, logging, metrics,
+    nodeSelector, nri, platform, podAnnotations, podLabels, profile, protectRules, provider, pullPolicy, repair,
+    resourceQuotas, resources, revision, seLinuxOptions, seccompProfile, tag, terminationGracePeriodSeconds,
+    tolerations, uninstaller, untaintKey, untaintNode, updateStrategy, viewer, writeKubeconfig]
   ambient: [
     dnsCapture, enabled, enablementSelectors, hostProbeUIDs, ipv6, podExclusions, releasePodsOnUninstall,
     shareHostNetworkNamespace]
@@ -18,6 +18,8 @@ used:
   global.defaultResources: [claims, limits, requests]
   global.logging: [level]
   global.networkPolicy: [enabled]
+  history: [enabled, maxTotalMiB, prunerResources, retentionDays]
+  history.prunerResources: [claims, limits, requests]
   inspect: [port]
   logging: [level]
   metrics: [alertLabels, alerts, host, podMonitor, podMonitorLabels, port]

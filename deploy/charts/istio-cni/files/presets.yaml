@@ -23,6 +23,12 @@ defaults:
     brokenPodLabelKey: cni.istio.io/uninitialized
     brokenPodLabelValue: "true"
   cilium: {}
+  history:
+    enabled: true
+    retentionDays: 30
+    maxTotalMiB: 256
+    prunerResources:
+      requests: {cpu: 10m, memory: 64Mi}
   inspect: {port: 15016}
   viewer: {}
   uninstaller: {healthPort: 15017}

@@ -14,6 +14,10 @@
 {{- if and (eq ($env.CNI_DROP_IN | default "") "true") (or (eq $env.ISTIO_OWNED_CNI_CONFIG "true") (eq $env.CHAINED_CNI_PLUGIN "false")) }}
   {{- fail "dropIn=true needs chained=true and istioOwnedCNIConfig=false" }}
 {{- end }}
+{{- $days := $env.HISTORY_RETENTION_DAYS | default "" | trim }}
+{{- if and $days (or (not (regexMatch `^[1-9][0-9]{0,4}$` $days)) (gt (int $days) 65535)) }}
+  {{- fail (printf "env.HISTORY_RETENTION_DAYS: %q is not a number of days from 1 to 65535" $days) }}
+{{- end }}
 {{- $taintKey := $env.UNTAINT_KEY | default "" | trim }}
 {{- $dnsLabel := `[a-z0-9]([-a-z0-9]*[a-z0-9])?` }}
 {{- $qualifiedName := printf `^(%s(\.%s)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$` $dnsLabel $dnsLabel }}

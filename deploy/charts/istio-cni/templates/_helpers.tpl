@@ -27,6 +27,8 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
   "UNTAINT_NODE" $v.untaintNode
   "UNTAINT_KEY" $v.untaintKey
   "NRI_ENABLED" $v.nri.enabled
+  "HISTORY_ENABLED" $v.history.enabled
+  "HISTORY_RETENTION_DAYS" $v.history.retentionDays
   "MONITORING_HOST" $v.metrics.host
   "MONITORING_PORT" $v.metrics.port
   "INSPECT_PORT" $v.inspect.port
@@ -81,4 +83,9 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
 {{/* Takes the agent's variables, and is not empty if Prometheus can reach /metrics at the pod's address. */}}
 {{- define "istio-cni.scrapable" -}}
 {{ if and (not .MONITORING_HOST) (ne (.MONITORING_PORT | default "0") "0") }}true{{ end }}
+{{- end }}
+
+{{/* Is not empty if the agents store their history in the API server. */}}
+{{- define "istio-cni.storesHistory" -}}
+{{ if ne (toString (include "istio-cni.env" . | fromYaml).HISTORY_ENABLED) "false" }}true{{ end }}
 {{- end }}

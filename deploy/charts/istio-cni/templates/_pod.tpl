@@ -2,10 +2,18 @@
 
 {{/* The fields of the pod's spec that say where and as whom it runs. */}}
 {{- define "istio-cni.placement" -}}
-{{- $v := include "istio-cni.values" . | fromYaml -}}
 serviceAccountName: istio-cni
 enableServiceLinks: false
 priorityClassName: system-node-critical
+{{- include "istio-cni.pullSecretsAndNodes" . }}
+{{- with include "istio-cni.tolerations" . | fromYamlArray }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Those of the fields that the pruner's pod has too. */}}
+{{- define "istio-cni.pullSecretsAndNodes" -}}
+{{- $v := include "istio-cni.values" . | fromYaml }}
 {{- with $v.global.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -16,9 +24,6 @@ imagePullSecrets:
 {{- with $value }}
 {{ $key }}: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- end }}
-{{- with include "istio-cni.tolerations" . | fromYamlArray }}
-tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 

@@ -25,6 +25,9 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [get]}
+  {{- if include "istio-cni.storesHistory" . }}
+  - {apiGroups: [cni.istio.io], resources: [nodehistories], verbs: [get, create, update]}
+  {{- end }}
   {{- if or (eq $env.AMBIENT_ENABLED "true") (and $repair (eq $env.REPAIR_LABEL_PODS "true")) }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   {{- end }}

@@ -12,6 +12,7 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [list]}
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], verbs: [list]}
+  - {apiGroups: [cni.istio.io], resources: [nodehistories], verbs: [get, list]}
 ---
 # RBAC cannot narrow a port-forward to the pods of one DaemonSet.
 apiVersion: admissionregistration.k8s.io/v1
@@ -37,7 +38,8 @@ spec:
         !['create', 'get'].exists(verb, authorizer.group('').resource('pods/portforward')
           .namespace(request.namespace).name(request.name).check(verb).allowed())
   validations:
-    - expression: request.name.startsWith('istio-cni-node-')
+    - expression: >-
+        request.name.startsWith('istio-cni-node-') && !request.name.startsWith('istio-cni-node-history-pruner-')
       reason: Forbidden
       message: the role istio-cni-viewer allows a port-forward only to the pods of istio-cni-node
 ---
