@@ -17,6 +17,8 @@ import (
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/install"
 	"istio-cni/pkg/nodeagent"
+	"istio-cni/pkg/nodeagent/history"
+	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/settings"
 )
 
@@ -26,7 +28,7 @@ const heapShare = 0.6
 func main() {
 	root := agentCommand()
 	root.AddCommand(cli.NodeCommands(askAgent)...)
-	root.AddCommand(uninstallCommand())
+	root.AddCommand(uninstallCommand(), pruneCommand())
 	os.Exit(cli.Execute(root))
 }
 
@@ -80,6 +82,33 @@ func uninstallCommand() *cobra.Command {
 	}
 	set.Flags(command.Flags())
 	command.Flags().BoolVar(&wait, "wait", false, "keep trying, then stay up and serve /readyz, as a DaemonSet must")
+	return command
+}
+
+func pruneCommand() *cobra.Command {
+	var days, mib uint16
+	command := &cobra.Command{
+		Use:   "prune-history",
+		Short: "Delete old node histories from the API server",
+		Long:  "Delete old node histories from the API server. The chart's CronJob runs this, with a role of its own.",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			if days == 0 || mib == 0 {
+				return errors.New("--history-retention-days and --history-max-total-mib must be 1 or more")
+			}
+			api, err := kube.InCluster("")
+			if err != nil {
+				return err
+			}
+			ctx, stop := untilSignal()
+			defer stop()
+			limits := history.ClusterLimits{Retention: time.Duration(days) * 24 * time.Hour, TotalBytes: int64(mib) << 20}
+			return history.Prune(ctx, api, limits, settings.Log{}.Logger())
+		},
+	}
+	command.Flags().Uint16Var(&days, "history-retention-days", 30, "days after its end for which a history is kept")
+	command.Flags().Uint16Var(&mib, "history-max-total-mib", 256,
+		"MiB that all histories may take; beyond it, those of nodes that have gone are dropped")
 	return command
 }
 
