@@ -43,6 +43,7 @@ func TestOnARealNode(t *testing.T) {
 	}{
 		{"precheck beside a stand-in for Istio's release", s.precheck},
 		{"switch, in sidecar mode", s.switchOver},
+		{"stored history and its pruner", s.pruneHistory},
 		{"sidecar and ambient pods", s.capture},
 		{"status, explain and doctor in the agent's pod", s.operate},
 		{"kubectl plugin with the viewer's role", s.view},

@@ -1,0 +1,30 @@
+package e2e
+
+import (
+	"testing"
+	"time"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/agentapi/nodehistory"
+	. "istio-cni/test/internal/fixture"
+)
+
+// pruneHistory has the kubelet's own token pass the policy, and runs the pruner's real pod.
+func (*story) pruneHistory(t *testing.T) {
+	Eventually(t, patience, func() error {
+		_, err := live.StoredHistory(nodeName)
+		return err
+	})
+	expired, err := nodehistory.New(agentapi.History{Node: "expired", Until: time.Now().AddDate(0, 0, -31)})
+	Must(t, err)
+	live.API(t, "POST", nodehistory.Path, expired)
+
+	const pruner = "istio-cni-node-history-pruner"
+	const job = pruner + "-now"
+	kubectl(t, "create", "job", job, "-n", "istio-system", "--from=cronjob/"+pruner)
+	kubectl(t, "wait", "job/"+job, "-n", "istio-system", "--for=condition=Complete", "--timeout=1m")
+	kubectl(t, "delete", "job", job, "-n", "istio-system", "--cascade=foreground")
+	says(t, kubectl(t, "get", "nodehistories"), nodeName, nodehistory.PrunedName)
+	_, err = live.StoredHistory("expired")
+	Must(t, Expect(err != nil, "the expired history remains"))
+}
