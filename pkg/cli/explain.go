@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
 	"istio-cni/pkg/cli/manifest"
@@ -57,8 +58,8 @@ func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
 	f.Uint16Var(&e.inbound, "inbound", 0, "trace a connection to this port of the pod")
 	f.StringVar(&e.from, "from", "", "source address of the connection")
 	f.StringVar(&e.protocol, "protocol", "tcp", "tcp or udp")
-	f.Uint32Var(&e.conn.UID, "uid", 0, "user that opens the connection")
-	f.Uint32Var(&e.conn.GID, "gid", 0, "group that opens the connection")
+	f.Uint32Var(&e.conn.UID, "uid", 0, "user that opens the connection; unset, the application's in the pod's spec")
+	f.Uint32Var(&e.conn.GID, "gid", 0, "group that opens the connection; unset, the application's in the pod's spec")
 	f.StringVar(&e.conn.Interface, "interface", "",
 		"interface that the connection uses; unset, eth0, or lo within the pod")
 	cmd.MarkFlagsMutuallyExclusive("to", "inbound")
@@ -116,13 +117,34 @@ func (e *Explainer) Connection() (*rules.Connection, error) {
 	return &conn, nil
 }
 
-// Pod prints what is known of a pod in the cluster.
+// OpenedBy has a pod's application open the connection, but for what --uid and --gid say. conn may be nil.
+func (e *Explainer) OpenedBy(conn *rules.Connection, pod *mesh.Pod, c rules.Capture) *rules.Connection {
+	if conn == nil || conn.Inbound {
+		return conn
+	}
+	opened := *conn
+	uid, gid := cluster.Application(pod, c)
+	if !e.cmd.Flags().Changed("uid") {
+		opened.UID = uid
+	}
+	if !e.cmd.Flags().Changed("gid") {
+		opened.GID = gid
+	}
+	return &opened
+}
+
+// Pod prints what an agent knows of a pod. Its answer lacks the pod's spec, so only the flags name a user.
 func (e *Explainer) Pod(known cluster.Explained) error {
 	conn, err := e.Connection()
 	if err != nil {
 		return err
 	}
-	return e.print([]explain.End{explain.NewEnd(known, conn)})
+	end := explain.NewEnd(known, conn)
+	namesUser := e.cmd.Flags().Changed("uid") || e.cmd.Flags().Changed("gid")
+	if end.State == agentapi.Bypassed && e.To != "" && !namesUser {
+		end.Assumptions = append(end.Assumptions, "that root opens the connection; give the application's --uid and --gid")
+	}
+	return e.print([]explain.End{end})
 }
 
 // Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
@@ -147,7 +169,7 @@ func (e *Explainer) Manifests(namespace string) error {
 		if err != nil {
 			return err
 		}
-		ends = append(ends, draft.Explain(conn))
+		ends = append(ends, draft.Explain(e.OpenedBy(conn, &draft.Pod, draft.Capture())))
 	}
 	return e.print(ends)
 }

@@ -217,3 +217,14 @@ func TestExplainIsNotSureOfWhatCannotWork(t *testing.T) {
 	_, err := run("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", "explain")
 	expectWords(t, fmt.Sprint(err), "Line 3", "render it first")
 }
+
+func TestExplainSeesAWayAroundTheProxy(t *testing.T) {
+	for _, spec := range []string{"{runAsUser: 1337}", "{runAsGroup: 1337}"} {
+		text := deployment + "      - name: app\n      securityContext: " + spec + "\n"
+		out, err := run(text, "explain", "--to", "10.0.0.1:80")
+		expectWords(t, out, "State: bypassed", "its container app runs as the proxy's", "its target, directly")
+		if !errors.Is(err, ErrUnhealthy) {
+			t.Errorf("with %s it returns %v", spec, err)
+		}
+	}
+}

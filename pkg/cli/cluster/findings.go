@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
@@ -45,7 +46,7 @@ func (s subject) add(check, predicate, fix string) {
 	s.findings.AddFor(s.pod, check, s.title+" "+predicate, fix)
 }
 
-// Folded stands for findings that differ only in the node, namespace, pod or address that they name.
+// Folded stands for findings that differ only in the node, namespace, pod, address or time that they name.
 type Folded struct {
 	Check string `json:"check"`
 	// Problem and Fix are those of the first finding.
@@ -97,11 +98,16 @@ var nameOrAddress = regexp.MustCompile(`[\w\[](?:[\w./:\[\]-]*\w)?`)
 // general blanks what may differ among like findings.
 func (f Finding) general(text string) string {
 	return nameOrAddress.ReplaceAllStringFunc(text, func(w string) string {
-		if w == f.Node || w == f.Namespace || w == f.Pod || isAddress(w) {
+		if w == f.Node || w == f.Namespace || w == f.Pod || isAddress(w) || isTime(w) {
 			return "*"
 		}
 		return w
 	})
+}
+
+func isTime(word string) bool {
+	_, err := time.Parse(time.RFC3339, word)
+	return err == nil
 }
 
 func isAddress(word string) bool {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
@@ -47,13 +48,14 @@ type PodSummary struct {
 	Mismatch bool `json:"-"`
 }
 
-// NeedsAttention reports whether the pod is unhealthy, or something weakens its state.
+// NeedsAttention reports whether the pod is unhealthy or held back, or something weakens its state.
 func (p *PodSummary) NeedsAttention() bool {
-	return !p.State.Healthy() || len(p.Caveats) > 0 || len(p.Warnings) > 0
+	return !p.State.Healthy() || p.Problem != "" || len(p.Caveats) > 0 || len(p.Warnings) > 0
 }
 
 // Status is the whole cluster's.
 type Status struct {
+	// Healthy says that each node is, and that no pod is bypassed.
 	Healthy bool          `json:"healthy"`
 	Nodes   []NodeSummary `json:"nodes"`
 	Pods    []PodSummary  `json:"pods"`
@@ -80,7 +82,8 @@ func NewStatus(snapshot *Snapshot, answers []Answer, scope Scope) Status {
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
 		node, pods := statusOfNode(snapshot, answer, expected[answer.Node], scope)
-		status.Healthy = status.Healthy && node.Health == Healthy
+		bypassed := slices.ContainsFunc(pods, func(pod PodSummary) bool { return pod.State == agentapi.Bypassed })
+		status.Healthy = status.Healthy && node.Health == Healthy && !bypassed
 		status.Nodes = append(status.Nodes, node)
 		status.Pods = append(status.Pods, pods...)
 	}
@@ -132,7 +135,8 @@ func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scop
 		if pod.State == agentapi.Captured {
 			node.Captured++
 		}
-		if !pod.State.Healthy() {
+		// A bypassed pod's fault is in its own spec, and not in its node.
+		if !pod.State.Healthy() && pod.State != agentapi.Bypassed {
 			unhealthy++
 		}
 	}
@@ -210,4 +214,16 @@ func Count(n int, noun string) string {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// Seconds spells a length with as much precision as its size deserves.
+func Seconds(count float64) string {
+	length := time.Duration(count * float64(time.Second))
+	switch {
+	case length >= time.Minute:
+		return length.Round(time.Second).String()
+	case length >= 10*time.Millisecond:
+		return length.Round(time.Millisecond).String()
+	}
+	return fmt.Sprintf("%.1fms", count*1000)
 }

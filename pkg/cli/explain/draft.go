@@ -36,12 +36,15 @@ func (d Draft) Explain(conn *rules.Connection) End {
 	if err == nil && injectedFor != "" {
 		err = cluster.InjectorRefusal(&d.Pod)
 	}
+	bypass := mesh.WhyBypassed(&d.Pod, plan.Capture)
 	switch class := d.Pod.Spec.RuntimeClassName; {
 	case err != nil:
 		pod.Problem = "the pod would not start: " + strings.ReplaceAll(err.Error(), "\n", "; ")
 	case plan.Mode != mesh.None && mesh.IsSandboxedRuntime(class):
 		pod.State = agentapi.Uncaptured
 		pod.Problem = "its runtime class " + class + " has a network stack of its own, which no rule reaches"
+	case bypass != "":
+		pod.State, pod.Problem = agentapi.Bypassed, bypass
 	}
 	end := NewEnd(cluster.Explained{Pod: pod}, conn)
 	end.Template = d.Template
@@ -60,6 +63,12 @@ func (d Draft) Explain(conn *rules.Connection) End {
 			" has no mesh label; its Namespace is not in the input, so add it with -f, or give --namespace-labels")
 	}
 	return end
+}
+
+// Capture returns the rules that the pod would get, which are none if it would not start.
+func (d Draft) Capture() rules.Capture {
+	plan, _, _ := d.plan(d.NamespaceLabels)
+	return plan.Capture
 }
 
 // plan decides for the pod as the injector will leave it. injectedFor is the label that calls the injector, if any.

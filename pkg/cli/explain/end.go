@@ -94,8 +94,8 @@ func inFamily(addrs, peer []netip.Addr) netip.Addr {
 // Certain reports whether Connection says what happens, and not only what should.
 func (e End) Certain() bool {
 	// A manifest's pod has no state.
-	inForce := slices.Contains([]agentapi.State{"", agentapi.Outside, agentapi.Captured, agentapi.Unserved}, e.State)
-	return inForce && len(e.Assumptions) == 0
+	inForce := []agentapi.State{"", agentapi.Outside, agentapi.Captured, agentapi.Unserved, agentapi.Bypassed}
+	return slices.Contains(inForce, e.State) && len(e.Assumptions) == 0
 }
 
 // Healthy reports whether the pod needs nobody's attention.

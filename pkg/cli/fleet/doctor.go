@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -58,6 +59,14 @@ func (s *session) findings(status cluster.Status) ([]cluster.Folded, error) {
 		return nil, err
 	}
 	findings := cluster.Diagnose(status, answers, s.scope)
+	if slices.ContainsFunc(findings, cluster.Finding.LacksZtunnel) {
+		q := query{group: coreGroup, resource: "pods", labels: cluster.ZtunnelLabel, fields: fieldIs("spec.nodeName", s.node)}
+		ztunnels, err := list[cluster.ZtunnelPod](s.ctx, s.api, q, nil)
+		if err != nil {
+			return nil, err
+		}
+		cluster.NameZtunnels(findings, ztunnels)
+	}
 	findings = cluster.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
 	return cluster.Fold(append(findings, cluster.CheckLabels(&s.snapshot, webhooks, s.scope)...)), nil
 }

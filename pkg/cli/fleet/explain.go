@@ -110,7 +110,8 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 		reached[i] = explain.Reached{Backend: route.Backends[i], Explained: server}
 		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
-	j := explain.Follow(known[0], conn, route, reached)
+	opened := explainer.OpenedBy(&conn, &client.Pod, known[0].Pod.Capture)
+	j := explain.Follow(known[0], *opened, route, reached)
 	write := func(p *cli.Page) { writeJourney(p, j) }
 	return explainer.Output.Print(cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})
 }

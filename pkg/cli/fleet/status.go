@@ -123,16 +123,20 @@ func writePods(p *cli.Page, pods []cluster.PodSummary, all bool) {
 
 // summary is the last line, which says what to do.
 func summary(status cluster.Status) string {
-	var meshPods, captured, waiting, exempt int
+	var meshPods, captured, waiting, held, bypassed, exempt int
 	for _, node := range status.Nodes {
 		meshPods += node.MeshPods
 		captured += node.Captured
 	}
 	for _, pod := range status.Pods {
-		if pod.State == agentapi.Waiting {
+		switch {
+		case pod.State == agentapi.Waiting && pod.Problem != "":
+			held++
+		case pod.State == agentapi.Waiting:
 			waiting++
-		}
-		if pod.State == agentapi.Captured && len(pod.Exemptions) > 0 {
+		case pod.State == agentapi.Bypassed:
+			bypassed++
+		case pod.State == agentapi.Captured && len(pod.Exemptions) > 0:
 			exempt++
 		}
 	}
@@ -140,6 +144,12 @@ func summary(status cluster.Status) string {
 		captured, cluster.Count(meshPods, "mesh pod"), cluster.Count(len(status.Nodes), "node"))
 	if waiting > 0 {
 		text += fmt.Sprintf(" Yet to start: %d.", waiting)
+	}
+	if held > 0 {
+		text += fmt.Sprintf(" Held back: %d.", held)
+	}
+	if bypassed > 0 {
+		text += fmt.Sprintf(" Passing their proxy by: %d.", bypassed)
 	}
 	if exempt > 0 {
 		text += fmt.Sprintf(" With exempt traffic, which --all shows: %d.", exempt)
