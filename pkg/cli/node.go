@@ -60,7 +60,7 @@ func (a *localAgent) ask(request agentapi.Request) (agentapi.Reply, error) {
 
 // askingAgent completes a command that sends the agent one request, and prints what present makes of the reply.
 func askingAgent(
-	cmd *cobra.Command, ask Ask, op agentapi.Op, present func(agentapi.Reply) (Result, error),
+	cmd *cobra.Command, ask Ask, op agentapi.Op, present func(agentapi.Reply) (Result, error), documents ...string,
 ) *cobra.Command {
 	agent := bindAgent(cmd, ask)
 	return Printing(cmd, "table", func() (Result, error) {
@@ -69,7 +69,7 @@ func askingAgent(
 			return Result{}, err
 		}
 		return present(reply)
-	})
+	}, documents...)
 }
 
 func nodeStatus(ask Ask) *cobra.Command {
@@ -200,16 +200,20 @@ func nodeDoctor(ask Ask) *cobra.Command {
 func nodeReport(ask Ask) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "report",
-		Short: "Show since when each mesh pod on the node is captured, and each gap",
+		Short: "Show whether each mesh pod on the node was captured throughout a period",
 		Example: `  kubectl exec -n istio-system ds/istio-cni-node -- install-cni report
-  install-cni report --since 168h -o json`,
+  install-cni report --since 2026-03-01 --until 2026-03-31 -o csv`,
 	}
-	period := BindSince(cmd)
+	periodOf := BindPeriod(cmd)
 	return askingAgent(cmd, ask, agentapi.Report, func(reply agentapi.Reply) (Result, error) {
+		period, err := periodOf()
+		if err != nil {
+			return Result{}, err
+		}
 		if reply.History == nil {
 			return Result{}, errEmptyReply
 		}
 		answers := []cluster.Answer{{Node: reply.History.Node, Reply: reply}}
-		return ReportResult(cluster.NewReport(&cluster.Snapshot{}, answers, "", period())), nil
-	})
+		return ReportResult(cluster.NewReport(&cluster.Snapshot{}, answers, "", period)), nil
+	}, CSV)
 }

@@ -81,10 +81,17 @@ func TestWhatWeakensCaptureShowsBesideIt(t *testing.T) {
 func TestExitStatus(t *testing.T) {
 	for _, command := range []string{"status", "explain shop/cart", "doctor", "report"} {
 		args := strings.Fields(command)
-		for _, state := range []agentapi.State{agentapi.Uncaptured, agentapi.Unknown, agentapi.Unserved, "from the future"} {
+		for _, state := range []agentapi.State{
+			agentapi.Uncaptured, agentapi.Unknown, agentapi.Unserved, agentapi.Bypassed, "from the future",
+		} {
 			pod := cart
 			pod.State = state
-			if out, status := onNode(replyAbout(pod), nil, args...); status != 1 {
+			want := 1
+			if command == "report" && state == agentapi.Unserved {
+				// An outage is no leak.
+				want = 0
+			}
+			if out, status := onNode(replyAbout(pod), nil, args...); status != want {
 				t.Errorf("%s of a pod that is %s exits with %d:\n%s", command, state, status, out)
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -62,13 +63,15 @@ func (o *Output) Set(format string) error {
 	return nil
 }
 
-// A Result is what a command prints, in both of its forms.
+// A Result is what a command prints, in each of its forms.
 type Result struct {
 	// Value is the JSON form.
 	Value any
 	// Write makes the form for people.
-	Write   func(*Page)
-	Healthy bool
+	Write func(*Page)
+	// Documents write the command's further formats, by name. Each escapes its own text.
+	Documents map[string]func(io.Writer) error
+	Healthy   bool
 }
 
 // Print writes the result in the chosen form, and returns ErrUnhealthy if it shows a problem.
@@ -90,15 +93,21 @@ func (o *Output) render(result Result) ([]byte, error) {
 	if o.Format == JSON {
 		return escapedJSON(result.Value)
 	}
+	if write := result.Documents[o.Format]; write != nil {
+		var document bytes.Buffer
+		err := write(&document)
+		return document.Bytes(), err
+	}
 	var page Page
 	result.Write(&page)
 	return page.Bytes(), nil
 }
 
-// Printing completes a command that takes no arguments, and prints what run returns as JSON or in the usual format.
-func Printing(cmd *cobra.Command, usualFormat string, run func() (Result, error)) *cobra.Command {
+// Printing completes a command that takes no arguments, and prints what run returns in the usual format, as JSON,
+// or as one of the named documents.
+func Printing(cmd *cobra.Command, usualFormat string, run func() (Result, error), documents ...string) *cobra.Command {
 	var output Output
-	output.Bind(cmd, usualFormat, JSON)
+	output.Bind(cmd, append([]string{usualFormat, JSON}, documents...)...)
 	cmd.Args = cobra.NoArgs
 	cmd.RunE = func(*cobra.Command, []string) error {
 		result, err := run()
@@ -119,11 +128,45 @@ type Page struct {
 
 // Row adds a line of cells.
 func (p *Page) Row(cells ...any) {
+	p.row(spell(cells), EscapeLine)
+}
+
+func (p *Page) row(cells []string, format func(string) string) {
+	for i, cell := range cells {
+		if i > 0 {
+			p.rows.WriteByte('\t')
+		}
+		p.rows.WriteString(format(cell))
+	}
+	p.rows.WriteByte('\n')
+}
+
+// A Table is text that more than one format shows. Its cells are not escaped yet.
+type Table struct {
+	Head []string
+	Rows [][]string
+}
+
+func (t *Table) add(cells ...any) { t.Rows = append(t.Rows, spell(cells)) }
+
+func spell(cells []any) []string {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
-		texts[i] = EscapeLine(fmt.Sprint(cell))
+		texts[i] = fmt.Sprint(cell)
 	}
-	p.rows.WriteString(strings.Join(texts, "\t") + "\n")
+	return texts
+}
+
+// Table adds a table after an empty line, unless it has no rows.
+func (p *Page) Table(t Table) {
+	if len(t.Rows) == 0 {
+		return
+	}
+	p.Gap()
+	p.row(t.Head, strings.ToUpper)
+	for _, cells := range t.Rows {
+		p.row(cells, EscapeLine)
+	}
 }
 
 // Field adds a row for each value that is not empty, under the same label.

@@ -1,155 +1,225 @@
 package cli
 
 import (
-	"errors"
 	"fmt"
+	"io"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
-
-	"github.com/spf13/cobra"
 
 	"istio-cni/pkg/cli/cluster"
 )
 
-// BindSince defines --since. The function that it returns gives the period that was asked for, ending at that call.
-func BindSince(cmd *cobra.Command) func() cluster.Period {
-	var since time.Duration
-	const usage = "cover this `duration`, such as 90m, 24h or 7d; unset, all that is remembered"
-	cmd.Flags().Func("since", usage, func(text string) (err error) {
-		since, err = parseSince(text)
-		return err
-	})
-	return func() cluster.Period { return cluster.Last(since, time.Now()) }
-}
-
-func parseSince(text string) (time.Duration, error) {
-	length, err := time.ParseDuration(text)
-	if count, inDays := strings.CutSuffix(text, "d"); inDays {
-		var days uint64
-		days, err = strconv.ParseUint(count, 10, 16)
-		length = time.Duration(days) * 24 * time.Hour
-	}
-	if err != nil || length <= 0 {
-		return 0, errors.New("it is not a length of time such as 90m, 24h or 7d")
-	}
-	return length, nil
-}
-
 // ReportResult presents a report, which is healthy only if it is clean.
 func ReportResult(report cluster.Report) Result {
 	write := func(p *Page) {
-		writeCoverage(p, report.Nodes)
-		writeRecords(p, report.Pods)
-		writeGaps(p, report.Pods)
+		p.Table(NodeTable(report.Nodes))
+		p.Table(NamespaceTable(report.Namespaces))
+		p.Table(PodTable(report.Pods))
+		p.Table(GapTable(report.Pods))
+		p.Table(ExemptionTable(report.Pods))
+		p.Table(OutageTable(report.Nodes))
+		p.Table(OmissionTable(report))
 		p.Gap()
-		p.Line("%s", conclusion(report))
+		for _, sentence := range Conclusion(report) {
+			p.Line("%s", sentence)
+		}
 	}
-	return Result{Value: report, Write: write, Healthy: report.Clean}
+	documents := map[string]func(io.Writer) error{CSV: func(w io.Writer) error { return writeCSV(w, report) }}
+	return Result{Value: report, Write: write, Documents: documents, Healthy: report.Clean}
 }
 
-func timestamp(t time.Time) string {
+// Timestamp spells a time in UTC, and the zero time as a dash.
+func Timestamp(t time.Time) string {
 	if t.IsZero() {
 		return "-"
 	}
 	return t.UTC().Format(time.RFC3339)
 }
 
-func writeCoverage(p *Page, nodes []cluster.Coverage) {
-	p.Row("NODE", "HISTORY SINCE", "NOTES")
+// NodeTable says when each node's history starts.
+func NodeTable(nodes []cluster.Coverage) Table {
+	t := Table{Head: []string{"Node", "History since", "Notes"}}
 	for _, node := range nodes {
-		var notes []string
-		if node.Problem != "" {
-			notes = append(notes, node.Problem)
-		}
-		notes = append(notes, node.Caveats...)
-		for _, absence := range node.Absences {
-			length := seconds(absence.Until.Sub(absence.From).Seconds())
-			notes = append(notes, fmt.Sprintf("no agent watched for %s from %s", length, timestamp(absence.From)))
-		}
-		p.Row(node.Name, timestamp(node.Since), strings.Join(notes, "; "))
+		t.add(node.Name, Timestamp(node.Since), nodeNotes(node))
 	}
+	return t
 }
 
-func writeRecords(p *Page, pods []cluster.PodRecord) {
-	if len(pods) == 0 {
-		return
+func nodeNotes(node cluster.Coverage) string {
+	var notes []string
+	if node.Gone {
+		notes = append(notes, "gone")
 	}
-	p.Gap()
-	p.Row("POD", "NODE", "MODE", "STATE", "CAPTURED SINCE", "GAPS", "NOTES")
+	if !node.StoredUntil.IsZero() {
+		notes = append(notes, "as stored at "+Timestamp(node.StoredUntil))
+	}
+	if node.Problem != "" {
+		notes = append(notes, node.Problem)
+	}
+	return strings.Join(append(notes, node.Caveats...), "; ")
+}
+
+// NamespaceTable counts each namespace's pods.
+func NamespaceTable(namespaces []cluster.NamespaceRecord) Table {
+	t := Table{Head: []string{"Namespace", "Mesh pods", "Never in the mesh", "Notes"}}
+	for _, namespace := range namespaces {
+		t.add(namespace.Name, namespace.MeshPods, namespace.OutsidePods, CountedNotes(namespace))
+	}
+	return t
+}
+
+// CountedNotes describes a namespace's mesh pods that are not listed.
+func CountedNotes(namespace cluster.NamespaceRecord) string {
+	if namespace.CountedPods == 0 {
+		return ""
+	}
+	text := cluster.Count(namespace.CountedPods, "mesh pod") + " with no incident, counted and not listed"
+	for _, exemption := range namespace.Exemptions {
+		text += "; exempt in some: " + exemption
+	}
+	return text
+}
+
+// PodTable has a row for each pod.
+func PodTable(pods []cluster.PodRecord) Table {
+	t := Table{Head: []string{"Pod", "Node", "Mode", "State", "Captured since", "Gaps", "Notes"}}
 	for _, pod := range pods {
-		state := string(pod.State)
-		var notes []string
-		switch {
-		case !pod.Left.IsZero():
-			state = "left"
-			notes = append(notes, "left at "+timestamp(pod.Left))
-		case pod.Problem != "":
-			notes = append(notes, pod.Problem)
-		}
-		if pod.EarlierGaps > 0 {
-			notes = append(notes, "no details are kept of "+cluster.Count(pod.EarlierGaps, "earlier gap"))
-		}
-		notes = append(notes, qualifications(pod.PodStatus)...)
-		p.Row(pod.Namespace+"/"+pod.Name, pod.Node, pod.Mode, state, timestamp(pod.CapturedSince),
-			len(pod.Gaps)+pod.EarlierGaps, strings.Join(notes, "; "))
+		t.add(pod.Namespace+"/"+pod.Name, pod.Node, pod.Mode, podState(pod), Timestamp(pod.CapturedSince),
+			len(pod.Gaps)+pod.EarlierGaps, podNotes(pod))
 	}
+	return t
 }
 
-func writeGaps(p *Page, pods []cluster.PodRecord) {
-	if !slices.ContainsFunc(pods, func(pod cluster.PodRecord) bool { return len(pod.Gaps) > 0 }) {
-		return
+func podState(pod cluster.PodRecord) string {
+	if !pod.Left.IsZero() {
+		return "ended"
 	}
-	p.Gap()
-	p.Row("GAP IN", "CAUSE", "NOTICED", "ENDED", "AT LEAST", "AT MOST")
+	return string(pod.State)
+}
+
+func podNotes(pod cluster.PodRecord) string {
+	var notes []string
+	switch {
+	case !pod.Left.IsZero():
+		notes = append(notes, "last seen at "+Timestamp(pod.Left))
+	case pod.Problem != "":
+		notes = append(notes, pod.Problem)
+	}
+	if pod.EarlierGaps > 0 {
+		notes = append(notes, "no details are kept of "+cluster.Count(pod.EarlierGaps, "earlier gap"))
+	}
+	return strings.Join(append(notes, qualifications(pod.PodStatus)...), "; ")
+}
+
+// GapTable has a row for each gap.
+func GapTable(pods []cluster.PodRecord) Table {
+	t := Table{Head: []string{"Gap in", "Cause", "Noticed", "Ended", "At least", "At most"}}
 	for _, pod := range pods {
 		for _, gap := range pod.Gaps {
 			atMost := "unknown"
 			if gap.AtMostSeconds != nil {
-				atMost = seconds(*gap.AtMostSeconds)
+				atMost = cluster.Seconds(*gap.AtMostSeconds)
 			}
-			p.Row(pod.Namespace+"/"+pod.Name, gap.Cause, timestamp(gap.Noticed), timestamp(gap.Ended),
-				seconds(gap.AtLeastSeconds), atMost)
+			t.add(pod.Namespace+"/"+pod.Name, gap.Cause, Timestamp(gap.Noticed), Timestamp(gap.Ended),
+				cluster.Seconds(gap.AtLeastSeconds), atMost)
 		}
 	}
+	return t
 }
 
-// seconds spells a length with as much precision as its size deserves.
-func seconds(count float64) string {
-	length := time.Duration(count * float64(time.Second))
-	switch {
-	case length >= time.Minute:
-		return length.Round(time.Second).String()
-	case length >= 10*time.Millisecond:
-		return length.Round(time.Millisecond).String()
+// ExemptionTable has a row for each exemption that came or went.
+func ExemptionTable(pods []cluster.PodRecord) Table {
+	t := Table{Head: []string{"Exemption in", "From", "Until", "Traffic"}}
+	for _, pod := range pods {
+		for _, exemption := range pod.ExemptionChanges {
+			t.add(pod.Namespace+"/"+pod.Name, Timestamp(exemption.From), Timestamp(exemption.Until), exemption.Traffic)
+		}
 	}
-	return fmt.Sprintf("%.1fms", count*1000)
+	return t
 }
 
-func conclusion(report cluster.Report) string {
-	var faulty, uncovered, absences int
+// OutageTable has a row for each time without ztunnel.
+func OutageTable(nodes []cluster.Coverage) Table {
+	t := Table{Head: []string{"No ztunnel on", "From", "Until", "Length"}}
+	for _, node := range nodes {
+		for _, outage := range node.Outages {
+			t.add(node.Name, Timestamp(outage.From), Timestamp(outage.Until), cluster.Seconds(outage.Seconds))
+		}
+	}
+	return t
+}
+
+// OmissionTable has a row for each thing that the report does not cover, and starts with those that fail it.
+func OmissionTable(report cluster.Report) Table {
+	t := Table{Head: []string{"Not covered", "From", "Until", "Fails", "Why"}}
+	add := func(place string, omissions []cluster.Omission, fails bool) {
+		for _, omission := range omissions {
+			if omission.Fails == fails {
+				t.add(place, Timestamp(omission.From), Timestamp(omission.Until), yesOrNo(fails), omission.Why)
+			}
+		}
+	}
+	for _, fails := range []bool{true, false} {
+		add("(cluster)", report.NotCovered, fails)
+		for _, node := range report.Nodes {
+			add(node.Name, node.NotCovered, fails)
+		}
+	}
+	return t
+}
+
+func yesOrNo(yes bool) string {
+	if yes {
+		return "yes"
+	}
+	return "no"
+}
+
+// Conclusion sums a report up in a few sentences.
+func Conclusion(report cluster.Report) []string {
+	var faulty, changes, uncovered, outages int
+	omissions := len(report.NotCovered)
 	for _, pod := range report.Pods {
+		changes += len(pod.ExemptionChanges)
 		if pod.HasFault() {
 			faulty++
 		}
 	}
 	for _, node := range report.Nodes {
-		absences += len(node.Absences)
+		omissions += len(node.NotCovered)
+		outages += len(node.Outages)
 		if node.Problem != "" {
 			uncovered++
 		}
 	}
-	pods := cluster.Count(len(report.Pods), "mesh pod")
-	text := fmt.Sprintf("No gap was seen in %s, in the time that each node's history covers.", pods)
-	if faulty > 0 {
-		text = fmt.Sprintf("With a gap, or not known to be captured: %d of %s.", faulty, pods)
+	pods := cluster.Count(report.MeshPods, "mesh pod")
+	verdict := fmt.Sprintf("No gap was seen in %s, in the time that each node's history covers.", pods)
+	switch {
+	case faulty > 0:
+		verdict = fmt.Sprintf("With a gap, or not known to be captured: %d of %s.", faulty, pods)
+	case report.MeshPods == 0:
+		verdict = "No mesh pod was found in what was asked about, so this is no evidence that anything was captured."
+	}
+	sentences := []string{verdict}
+	add := func(format string, args ...any) { sentences = append(sentences, fmt.Sprintf(format, args...)) }
+	if report.OutsidePods > 0 {
+		add("Never in the mesh: %s.", cluster.Count(report.OutsidePods, "pod"))
+	}
+	if changes > 0 {
+		add("Exemptions that came or went: %d.", changes)
+	}
+	if outages > 0 {
+		add("Outages of ztunnel, in which traffic stopped and none leaked: %d.", outages)
 	}
 	if uncovered > 0 {
-		text += fmt.Sprintf(" The history of %s does not cover the whole period.", cluster.Count(uncovered, "node"))
+		add("The history of %s does not cover the whole period.", cluster.Count(uncovered, "node"))
 	}
-	if absences > 0 {
-		text += " A gap that began and ended while no agent watched would not show."
+	if slices.ContainsFunc(report.NotCovered, func(o cluster.Omission) bool { return o.Fails }) {
+		add("Histories of nodes that have gone are missing.")
 	}
-	return text
+	if omissions > 0 {
+		add("A gap would not show in what is listed as not covered: %s.", cluster.Count(omissions, "item"))
+	}
+	return sentences
 }

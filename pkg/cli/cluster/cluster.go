@@ -1,7 +1,7 @@
 // Package cluster holds a snapshot of the cluster, and the checks on it. It does no input or output.
 //
 // The snapshot's types have only the fields that the checks need, so that a large cluster fits in a laptop's memory.
-// status.go, explain.go and report.go join the agents' answers with the snapshot. Their one rule is that whatever
+// status.go, explain.go and report*.go join the agents' answers with the snapshot. Their one rule is that whatever
 // no agent has confirmed is unknown, and never healthy.
 //
 // doctor_*.go hold doctor's cluster-wide checks, each of which has a section in docs/troubleshooting.md.
@@ -9,6 +9,8 @@
 package cluster
 
 import (
+	"time"
+
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 )
@@ -18,13 +20,17 @@ const AgentLabel = "k8s-app"
 
 // Snapshot is the cluster at one time.
 type Snapshot struct {
-	Install    Install
-	Nodes      []string
-	Namespaces map[string]Object
+	Install Install
+	Nodes   []string
+	// NodeCreated says when each of those joined the cluster.
+	NodeCreated map[string]time.Time
+	Namespaces  map[string]Object
 	// Pods leaves out those that have finished.
 	Pods []*Pod
 	// Agents holds each node's agent, by the node's name.
 	Agents map[string]*Pod
+	// Archive is read only for a report.
+	Archive Archive
 }
 
 // Plan is what an agent with the DaemonSet's settings decides for a pod.

@@ -2,162 +2,222 @@ package cluster
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/agentapi/nodehistory"
 	"istio-cni/pkg/mesh"
 )
 
 // Report is the evidence for an audit.
 type Report struct {
-	// Clean says that each node's history covers the whole period, and that no pod has a gap in it or is unhealthy.
+	// Clean says that no pod has a fault in the period, and that nothing which is not covered fails the report.
 	Clean bool `json:"clean"`
-	// From and Until bound the period. With no From, it is as long as each agent remembers.
-	From  time.Time   `json:"from,omitzero"`
-	Until time.Time   `json:"until"`
-	Nodes []Coverage  `json:"nodes"`
-	Pods  []PodRecord `json:"pods"`
+	// From and Until bound the period. With no From, it is as long as each node remembers.
+	From  time.Time `json:"from,omitzero"`
+	Until time.Time `json:"until"`
+	// Scope is the one namespace that was asked about, if any.
+	Scope Scope `json:"namespace,omitempty"`
+	// MeshPods and OutsidePods are the sums over Namespaces.
+	MeshPods    int `json:"meshPods"`
+	OutsidePods int `json:"outsidePods"`
+	// NotCovered has what is not covered of the cluster as a whole. Each node has its own list besides.
+	NotCovered []Omission        `json:"notCovered,omitempty"`
+	Nodes      []Coverage        `json:"nodes"`
+	Namespaces []NamespaceRecord `json:"namespaces"`
+	Pods       []PodRecord       `json:"pods"`
 }
 
-// Coverage says which time a node's history covers.
-type Coverage struct {
+// NamespaceRecord sums up one namespace.
+type NamespaceRecord struct {
 	Name string `json:"name"`
-	// Since is zero if the node is unknown.
-	Since    time.Time       `json:"since,omitzero"`
-	Absences []agentapi.Span `json:"absences,omitempty"`
-	// Problem says why the history does not cover the whole period.
-	Problem string `json:"problem,omitempty"`
-	// Caveats are those of the node's status.
-	Caveats []string `json:"caveats,omitempty"`
+	// MeshPods includes CountedPods, which had no incident and of which only a count is kept. Counts are kept by
+	// the day, so they can include pods from just outside the period.
+	MeshPods    int `json:"meshPods"`
+	CountedPods int `json:"countedPods"`
+	// OutsidePods were never in the mesh.
+	OutsidePods int `json:"outsidePods"`
+	// Exemptions are those of the counted pods.
+	Exemptions []string `json:"exemptions,omitempty"`
+	// Counted spans the lives of the counted pods.
+	Counted []agentapi.Span `json:"-"`
 }
 
-// PodRecord is one pod's evidence.
-type PodRecord struct {
-	Node string `json:"node"`
-	agentapi.PodHistory
-	// Gaps are those of the history that reach into the period.
-	Gaps []Gap `json:"gaps,omitempty"`
-	// Mismatch is as in PodSummary.
-	Mismatch bool `json:"-"`
+// A source is one node's history, from its agent or from the API server.
+type source struct {
+	// History is empty but for the node's name if there is none.
+	agentapi.History
+	// stored says that it is from the API server, so that it knows nothing after Until.
+	stored bool
+	// gone says that the node has left the cluster, though another may have its name now.
+	gone bool
+	// err is why the agent gave no history, or why that of a node which has gone cannot be read.
+	err error
+	// caveats are those of the node's status.
+	caveats []string
 }
 
-// Gap is a gap with the bounds of its length. One that still lasts is measured to the period's end.
-type Gap struct {
-	agentapi.Gap
-	AtLeastSeconds float64 `json:"atLeastSeconds"`
-	// AtMostSeconds is nil if nobody knows when the pod was last captured.
-	AtMostSeconds *float64 `json:"atMostSeconds,omitempty"`
-}
-
-// HasFault reports whether the pod has had a gap, or is unhealthy now.
-func (p PodRecord) HasFault() bool {
-	return len(p.Gaps) > 0 || p.EarlierGaps > 0 || p.Left.IsZero() && !p.State.Healthy()
-}
-
-// Period is the time that a report covers. From may be zero.
-type Period struct{ From, Until time.Time }
-
-// Last returns the period of this length that ends now. A length of 0 leaves its start open.
-func Last(length time.Duration, now time.Time) Period {
-	if length == 0 {
-		return Period{Until: now}
-	}
-	return Period{now.Add(-length), now}
-}
-
-// hasEnd reports whether something that ended then, or has not ended, reaches into the period.
-func (p Period) hasEnd(end time.Time) bool { return end.IsZero() || !end.Before(p.From) }
-
-// NewReport joins the agents' histories, and adds the mesh pods that they leave out.
+// NewReport joins the agents' histories and the stored ones, and adds the mesh pods that they leave out.
 func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period) Report {
-	report := Report{From: period.From, Until: period.Until, Nodes: []Coverage{}, Pods: []PodRecord{}}
+	r := reporter{snapshot: snapshot, period: period, namespaces: map[string]*NamespaceRecord{}}
+	r.Report = Report{From: period.From, Until: period.Until, Scope: scope, Nodes: []Coverage{}, Pods: []PodRecord{}}
 	expected := podsByNode(snapshot, scope)
+	stored := maps.Clone(snapshot.Archive.Objects)
 	for _, answer := range answers {
-		history, err := answer.history()
-		if err != nil {
-			history = &agentapi.History{}
-		}
-		report.Nodes = append(report.Nodes, coverage(answer, history, err, period))
-		present, byUID := map[string]bool{}, map[string]*Pod{}
-		for _, pod := range expected[answer.Node] {
-			byUID[pod.UID] = pod
-		}
-		for _, pod := range history.Pods {
-			summary := PodSummary{PodStatus: pod.PodStatus}
-			if running := byUID[pod.UID]; running != nil && pod.State == agentapi.Waiting {
-				summary = compareWithAPI(snapshot, running, pod.PodStatus)
-				pod.PodStatus = summary.PodStatus
-			}
-			present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
-			if scope.Has(pod.Namespace) && period.hasEnd(pod.Left) {
-				report.Pods = append(report.Pods, record(answer.Node, pod, summary.Mismatch, period))
-			}
-		}
-		for _, pod := range expected[answer.Node] {
-			if !present[pod.UID] && !present[pod.RuntimeUID()] && snapshot.Mode(pod) != mesh.None {
-				summary := fromAPIAlone(snapshot, pod, err)
-				missing := agentapi.PodHistory{PodStatus: summary.PodStatus}
-				report.Pods = append(report.Pods, record(answer.Node, missing, summary.Mismatch, period))
-			}
+		object := stored[answer.Node]
+		src := sourceOf(answer, object)
+		src.NodeCreated = cmp.Or(src.NodeCreated, snapshot.NodeCreated[answer.Node])
+		r.addNode(src, expected[answer.Node])
+		if !answer.precededBy(object) {
+			delete(stored, answer.Node)
 		}
 	}
-	slices.SortFunc(report.Nodes, func(a, b Coverage) int { return cmp.Compare(a.Name, b.Name) })
-	slices.SortStableFunc(report.Pods, func(a, b PodRecord) int { return byName(&a.PodStatus, &b.PodStatus) })
-	allCovered := !slices.ContainsFunc(report.Nodes, func(w Coverage) bool { return w.Problem != "" })
-	report.Clean = allCovered && !slices.ContainsFunc(report.Pods, PodRecord.HasFault)
-	return report
+	r.NotCovered = archiveOmissions(snapshot.Archive, period)
+	delete(stored, nodehistory.PrunedName)
+	for name, object := range stored {
+		// The node may have outlived its last write by as long as an idle agent waits between writes.
+		if period.overlaps(time.Time{}, object.Until.Add(longestRestart)) {
+			history, err := object.History()
+			history.Node = name
+			r.addNode(source{History: history, stored: err == nil, gone: true, err: err}, nil)
+		}
+	}
+	return r.finish()
 }
 
-// longestRestart allows for an upgrade that pulls an image. A longer absence is a hole in the history.
-const longestRestart = 5 * time.Minute
-
-func coverage(answer Answer, history *agentapi.History, agentErr error, period Period) Coverage {
-	w := Coverage{Name: answer.Node, Since: history.Since}
+// sourceOf prefers the agent's answer to the node's object, which may be nil.
+func sourceOf(answer Answer, object *nodehistory.Object) source {
+	history, err := answer.history()
+	src := source{History: agentapi.History{Node: answer.Node}, err: err}
 	if node, err := answer.status(); err == nil {
-		w.Caveats = node.Caveats
+		src.caveats = node.Caveats
 	}
-	switch {
-	case agentErr != nil:
-		w.Problem = "unknown: " + agentErr.Error()
-	case !period.From.IsZero() && history.Since.After(period.From):
-		w.Problem = "its history begins after the period does"
+	if err == nil {
+		src.History = *history
+	} else if object != nil {
+		if kept, err := object.History(); err != nil {
+			src.caveats = append(slices.Clip(src.caveats), err.Error())
+		} else {
+			src.History, src.stored = kept, true
+		}
 	}
-	for _, absence := range history.Absences {
-		if !period.hasEnd(absence.Until) {
+	return src
+}
+
+// A reporter builds a Report, a node at a time.
+type reporter struct {
+	Report
+	snapshot   *Snapshot
+	period     Period
+	namespaces map[string]*NamespaceRecord
+}
+
+// addNode adds a history. expected are the pods that the API has on its node.
+func (r *reporter) addNode(src source, expected []*Pod) {
+	if r.period.endsBefore(src.NodeCreated) && (src.Since.IsZero() || r.period.endsBefore(src.Since)) {
+		return
+	}
+	// What still lasts is measured by the node's own clock. An older agent does not send that.
+	end := cmp.Or(src.Until, r.period.Until)
+	before := len(r.Pods)
+	present := r.addPods(src, expected, end)
+	if !src.stored || !r.period.endsBefore(src.Until) {
+		r.addMissing(src, expected, present)
+	}
+	for _, count := range src.Counts {
+		r.addCount(count, end)
+	}
+	r.Nodes = append(r.Nodes, coverage(src, r.period, len(r.Pods) > before))
+}
+
+// addPods adds the pods that a history lists, and returns the UIDs of those that are in the mesh now.
+func (r *reporter) addPods(src source, expected []*Pod, end time.Time) map[string]bool {
+	present, byUID := map[string]bool{}, map[string]*Pod{}
+	for _, pod := range expected {
+		byUID[pod.UID] = pod
+	}
+	for _, pod := range src.Pods {
+		if src.stored {
+			pod.Left = cmp.Or(pod.Left, end)
+		}
+		summary := PodSummary{PodStatus: pod.PodStatus}
+		if running := byUID[pod.UID]; running != nil && pod.State == agentapi.Waiting && pod.Left.IsZero() {
+			summary = compareWithAPI(r.snapshot, running, pod.PodStatus)
+			pod.PodStatus = summary.PodStatus
+		}
+		present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
+		if !r.Scope.Has(pod.Namespace) || !r.period.overlaps(start(pod), pod.Left) {
 			continue
 		}
-		w.Absences = append(w.Absences, absence)
-		if length := absence.Until.Sub(absence.From); length > longestRestart && w.Problem == "" {
-			w.Problem = "no agent watched it for " + length.Round(time.Second).String()
-		}
+		record := newPodRecord(pod, r.period, end)
+		record.Node, record.Mismatch = src.Node, summary.Mismatch
+		r.addPod(record)
 	}
-	return w
+	return present
 }
 
-func record(node string, pod agentapi.PodHistory, mismatch bool, period Period) PodRecord {
-	r := PodRecord{Node: node, PodHistory: pod, Mismatch: mismatch}
-	for _, gap := range pod.Gaps {
-		if period.hasEnd(gap.Ended) {
-			r.Gaps = append(r.Gaps, measure(gap, cmp.Or(pod.Left, period.Until)))
+// addMissing adds the mesh pods that the API has on a node, and that its history does not show as running.
+func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bool) {
+	for _, pod := range expected {
+		listed := present[pod.UID] || present[pod.RuntimeUID()]
+		if listed || r.snapshot.Mode(pod) == mesh.None || r.period.endsBefore(pod.Created) {
+			continue
 		}
+		summary := fromAPIAlone(r.snapshot, pod, src.err)
+		record := newPodRecord(agentapi.PodHistory{PodStatus: summary.PodStatus}, r.period, r.period.Until)
+		record.Node, record.Mismatch = src.Node, summary.Mismatch
+		r.addPod(record)
 	}
-	if len(r.Gaps) < len(pod.Gaps) {
-		// The dropped ones are older than one that is already before the period.
-		r.EarlierGaps = 0
-	}
-	return r
 }
 
-func measure(gap agentapi.Gap, otherwiseUntil time.Time) Gap {
-	end := gap.Ended
-	if end.IsZero() {
-		end = otherwiseUntil
+func (r *reporter) addPod(pod PodRecord) {
+	namespace := r.namespace(pod.Namespace)
+	if pod.stayedOutside() {
+		namespace.OutsidePods++
+		return
 	}
-	// The node's clock may be ahead of ours.
-	measured := Gap{Gap: gap, AtLeastSeconds: max(end.Sub(gap.Noticed), 0).Seconds()}
-	if !gap.LastGood.IsZero() {
-		measured.AtMostSeconds = new(max(end.Sub(gap.LastGood), 0).Seconds())
+	namespace.MeshPods++
+	r.Pods = append(r.Pods, pod)
+}
+
+func (r *reporter) addCount(count agentapi.Count, end time.Time) {
+	if !r.Scope.Has(count.Namespace) || !r.period.overlaps(count.From, count.Until) {
+		return
 	}
-	return measured
+	namespace := r.namespace(count.Namespace)
+	namespace.MeshPods += count.Captured
+	namespace.CountedPods += count.Captured
+	namespace.OutsidePods += count.Outside
+	namespace.Exemptions = append(namespace.Exemptions, count.Exemptions...)
+	if count.Captured > 0 {
+		namespace.Counted = append(namespace.Counted, agentapi.Span{From: count.From, Until: cmp.Or(count.Until, end)})
+	}
+}
+
+func (r *reporter) namespace(name string) *NamespaceRecord {
+	if r.namespaces[name] == nil {
+		r.namespaces[name] = &NamespaceRecord{Name: name}
+	}
+	return r.namespaces[name]
+}
+
+func (r *reporter) finish() Report {
+	r.Namespaces = []NamespaceRecord{}
+	for _, name := range slices.Sorted(maps.Keys(r.namespaces)) {
+		namespace := *r.namespaces[name]
+		namespace.Exemptions, namespace.Counted = distinct(namespace.Exemptions), Union(namespace.Counted, 0)
+		r.MeshPods += namespace.MeshPods
+		r.OutsidePods += namespace.OutsidePods
+		r.Namespaces = append(r.Namespaces, namespace)
+	}
+	slices.SortStableFunc(r.Nodes, func(a, b Coverage) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortStableFunc(r.Pods, func(a, b PodRecord) int {
+		return cmp.Or(byName(&a.PodStatus, &b.PodStatus), cmp.Compare(a.Node, b.Node))
+	})
+	r.Clean = !slices.ContainsFunc(r.Nodes, func(node Coverage) bool { return node.Problem != "" }) &&
+		!slices.ContainsFunc(r.NotCovered, func(o Omission) bool { return o.Fails }) &&
+		!slices.ContainsFunc(r.Pods, PodRecord.HasFault)
+	return r.Report
 }

@@ -1,14 +1,17 @@
 package fleet
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
 	"time"
 
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
 )
 
@@ -32,17 +35,11 @@ func TestMain(m *testing.M) {
 func BenchmarkThousandAgents(b *testing.B) {
 	const nodes, podsEach = 1000, 30
 	w := newWorld(b)
-	// This stands for the fields of a real pod that the plugin reads past.
-	bulk := strings.Repeat(`{"manager":"kubelet","fieldsV1":{"f:status":{"f:phase":{},"f:podIP":{}}}},`, 25) + "{}"
 	for n := range nodes {
 		a := agent{node: fmt.Sprintf("node-%04d", n), before: func() { time.Sleep(100 * time.Millisecond) }}
 		for p := range podsEach {
 			name := fmt.Sprintf("checkout-7d9f6b5c4d-%04d%02d", n, p)
-			w.Add("pods", fmt.Sprintf(`{"metadata":{"name":%q,"namespace":"shop","uid":%[1]q,"managedFields":[%s],`+
-				`"labels":{"app":"checkout","pod-template-hash":"7d9f6b5c4d"},`+
-				`"annotations":{"ambient.istio.io/redirection":"enabled"}},`+
-				`"spec":{"nodeName":%q,"containers":[{"name":"app"}]},`+
-				`"status":{"phase":"Running","podIPs":[{"ip":"10.0.0.1"}]}}`, name, bulk, a.node))
+			w.addBulkyPod(name, a.node)
 			a.pods = append(a.pods, captured(name))
 		}
 		w.addNode(a.node, a)
@@ -51,22 +48,83 @@ func BenchmarkThousandAgents(b *testing.B) {
 		}
 	}
 
+	measure(b, w, "status -o json", func(out []byte) bool {
+		var status cluster.Status
+		return json.Unmarshal(out, &status) == nil && len(answering(status)) == 990 && len(status.Nodes) == nodes
+	})
+}
+
+// BenchmarkWeekOfThousandNodes runs report on a week of 300,000 pod lives in 50 namespaces. 1,000 nodes run 30 pods
+// each, and 200 more have gone. One life in a hundred had a gap. Each agent takes 100 ms.
+func BenchmarkWeekOfThousandNodes(b *testing.B) {
+	w := newWorld(b)
+	now := time.Now()
+	for n := range 1200 {
+		history := weekOf(n, now)
+		if n < 1000 {
+			for p := range 30 {
+				name := fmt.Sprintf("checkout-7d9f6b5c4d-%04d%02d", n, p)
+				w.addBulkyPod(name, history.Node)
+				outage := agentapi.Span{From: now.Add(-time.Hour), Until: now.Add(-time.Hour + time.Second)}
+				history.Pods = append(history.Pods, podWith(name, outage, agentapi.Condition{Unserved: true}))
+			}
+			answer := remembering(history)
+			w.addNode(history.Node, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				time.Sleep(100 * time.Millisecond)
+				answer.ServeHTTP(w, r)
+			}))
+		}
+		w.store(history)
+	}
+	for format, total := range map[string]string{
+		"table": "3000 of 300600", "csv": "3000 of 300600", "html": "3000 of 300600", "json": `"meshPods": 300600`,
+	} {
+		b.Run(format, func(b *testing.B) {
+			measure(b, w, "report --since 1w -o "+format, func(out []byte) bool { return bytes.Contains(out, []byte(total)) })
+		})
+	}
+}
+
+// weekOf returns a node's ended pods, nearly each in a count of its own, which is the worst case.
+func weekOf(n int, now time.Time) agentapi.History {
+	history := agentapi.History{Node: fmt.Sprintf("node-%04d", n), Since: noon, Until: now}
+	for i := range 223 {
+		from := now.Add(-time.Duration(1+i%160)*time.Hour - time.Duration(n)*time.Second)
+		history.Counts = append(history.Counts, agentapi.Count{
+			Namespace: fmt.Sprint("team-", i%49), Span: agentapi.Span{From: from, Until: from.Add(time.Minute)}, Captured: 1,
+		})
+	}
+	for i := range 2 + n%2 {
+		pod := podWith(fmt.Sprint("job-", n, "-", i), history.Counts[i].Span, agentapi.Condition{Cause: "missing"})
+		pod.Namespace, pod.Left = fmt.Sprint("team-", n%49), now.Add(-time.Minute)
+		history.Pods = append(history.Pods, pod)
+	}
+	return history
+}
+
+func (w world) addBulkyPod(name, node string) {
+	// This stands for the fields of a real pod that the plugin reads past.
+	bulk := strings.Repeat(`{"manager":"kubelet","fieldsV1":{"f:status":{"f:phase":{},"f:podIP":{}}}},`, 25) + "{}"
+	w.Add("pods", fmt.Sprintf(`{"metadata":{"name":%q,"namespace":"shop","uid":%[1]q,"managedFields":[%s],`+
+		`"labels":{"app":"checkout","pod-template-hash":"7d9f6b5c4d"},`+
+		`"annotations":{"ambient.istio.io/redirection":"enabled"}},`+
+		`"spec":{"nodeName":%q,"containers":[{"name":"app"}]},`+
+		`"status":{"phase":"Running","podIPs":[{"ip":"10.0.0.1"}]}}`, name, bulk, node))
+}
+
+// measure runs the plugin as a process, and checks what it prints.
+func measure(b *testing.B, w world, line string, isRight func(out []byte) bool) {
 	var peakKiB int
 	var cpu time.Duration
 	for b.Loop() {
 		var stderr strings.Builder
-		plugin := exec.CommandContext(b.Context(), os.Args[0], "status", "-o", "json", "--kubeconfig", w.Kubeconfig)
+		plugin := exec.CommandContext(b.Context(), os.Args[0], append(strings.Fields(line), "--kubeconfig", w.Kubeconfig)...)
 		plugin.Env, plugin.Stderr = []string{asPluginVariable + "=1"}, &stderr
-		// It exits with 1, for the unknown nodes.
+		// It exits with 1, for what it finds.
 		out, _ := plugin.Output()
-		var status cluster.Status
 		var kib int
-		_, err := fmt.Sscan(stderr.String(), &kib)
-		if err != nil || json.Unmarshal(out, &status) != nil {
-			b.Fatalf("the plugin failed: %s", stderr.String())
-		}
-		if answered := len(answering(status)); answered != 990 || len(status.Nodes) != nodes {
-			b.Fatalf("%d of %d nodes answered", answered, len(status.Nodes))
+		if _, err := fmt.Sscan(stderr.String(), &kib); err != nil || !isRight(out) {
+			b.Fatalf("the plugin printed %.300s and %.300s", out, stderr.String())
 		}
 		peakKiB = max(peakKiB, kib)
 		cpu += plugin.ProcessState.UserTime() + plugin.ProcessState.SystemTime()

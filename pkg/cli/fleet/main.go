@@ -139,14 +139,23 @@ func (g *globals) connect(cmd *cobra.Command) (*session, error) {
 	return s, nil
 }
 
-// connectToNodes is connect, and also reads the nodes that the flags choose.
+// errMissing begins the message for a node or a namespace that a flag names, and that the cluster lacks.
+var errMissing = errors.New("the cluster has no")
+
+// connectToNodes is connect, and also reads the nodes that the flags choose. After errMissing the session is usable.
 func (g *globals) connectToNodes(cmd *cobra.Command) (*session, error) {
 	s, err := g.connect(cmd)
 	if err != nil {
 		return nil, err
 	}
-	if _, exists := s.snapshot.Namespaces[string(s.scope)]; s.scope != "" && !exists {
-		return nil, fmt.Errorf("the cluster has no namespace %q", s.scope)
+	if err := s.readNodes(); err != nil || s.hasScope() {
+		return s, err
 	}
-	return s, s.readNodes()
+	return s, fmt.Errorf("%w namespace %q", errMissing, s.scope)
+}
+
+// hasScope reports whether the namespace that -n names, if any, exists.
+func (s *session) hasScope() bool {
+	_, exists := s.snapshot.Namespaces[string(s.scope)]
+	return exists || s.scope == ""
 }

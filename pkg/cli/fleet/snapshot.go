@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
@@ -94,17 +95,19 @@ func (s *session) readNamespaces() error {
 
 func (s *session) readNodes() error {
 	chosen := query{group: coreGroup, resource: "nodes", fields: fieldIs("metadata.name", s.node), accept: onlyMetadata}
-	nodes, err := list[cluster.Object](s.ctx, s.api, chosen, nil)
+	nodes, err := list[cluster.Node](s.ctx, s.api, chosen, nil)
 	switch {
 	case err != nil:
 		return err
 	case len(nodes) == 0 && s.node != "":
-		return fmt.Errorf("the cluster has no node %q", s.node)
+		return fmt.Errorf("%w node %q", errMissing, s.node)
 	case len(nodes) == 0:
 		return errors.New("the cluster has no nodes")
 	}
+	s.snapshot.NodeCreated = map[string]time.Time{}
 	for _, node := range nodes {
-		s.snapshot.Nodes = append(s.snapshot.Nodes, node.Name)
+		s.snapshot.Nodes = append(s.snapshot.Nodes, node.Metadata.Name)
+		s.snapshot.NodeCreated[node.Metadata.Name] = node.Metadata.CreationTimestamp
 	}
 	return nil
 }

@@ -35,6 +35,7 @@ type Cluster struct {
 	objects   map[string][]object
 	listeners map[string]http.Handler
 	forbidden string
+	undefined string
 }
 
 // An object is its JSON, and what selectors look at.
@@ -113,12 +114,23 @@ func (c *Cluster) Forbid(resource string) {
 	c.forbidden = resource
 }
 
-// allowed returns a resource's objects, or answers that it is forbidden.
+// Undefine makes one resource unknown, as a custom one is without its definition.
+func (c *Cluster) Undefine(resource string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.undefined = resource
+}
+
+// allowed returns a resource's objects, or answers that it is forbidden or unknown.
 func (c *Cluster) allowed(w http.ResponseWriter, resource string) ([]object, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if resource == c.forbidden {
 		writeFailure(w, http.StatusForbidden, metav1.StatusReasonForbidden, resource+" is forbidden")
+		return nil, false
+	}
+	if resource == c.undefined {
+		http.Error(w, "404 page not found", http.StatusNotFound)
 		return nil, false
 	}
 	return c.objects[resource], true
