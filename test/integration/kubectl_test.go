@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	. "istio-cni/test/internal/fixture"
 )
@@ -137,4 +138,39 @@ func TestKubectlAsAViewer(t *testing.T) {
 
 	agent.Kill()
 	Must(t, says(v.survey("status", shop), 1, n.Name+" unknown", "Captured: 0 of 3"))
+}
+
+func TestKubectlBlamesTheRightParty(t *testing.T) {
+	n := newNode(t)
+	_, z, pod := meshNode(n)
+	shop, v := pod.Namespace, newViewer(n)
+	held := n.NewPod(shop, Spec{Sidecar: true, Annotations: Object{traffic + "includeOutboundPorts": "80;443"}})
+	refused(t, held.Call(Call{}), 7, "80;443")
+	Eventually(t, soon, func() error {
+		return errors.Join(
+			says(v.survey("status", shop), 0, n.Name+" healthy", held.String()+" "+n.Name+" sidecar waiting", "80;443"),
+			says(v.survey("doctor", shop), 1, "held "+held.String(), "found 1 problem."),
+			says(v.survey("report", shop), 0, held.String()+" "+n.Name+" sidecar waiting"),
+			says(v.run("explain %s", held), 1, "State: waiting", "80;443"),
+		)
+	})
+
+	beforeLeaving := time.Now().Format(time.RFC3339Nano)
+	pod.Patch("labels", Object{AmbientLabel: "none"})
+	Eventually(t, soon, func() error { return says(v.survey("report", shop), 1, pod.String()+" left") })
+	pod.Patch("labels", Object{AmbientLabel: nil})
+	Eventually(t, soon, enrolled(pod, z))
+	Must(t, says(v.survey("report -o html", shop), 1, "Not clean", "<td>"+pod.String()+"</td><td>left</td>"))
+	Must(t, says(v.survey("report --until "+beforeLeaving, shop), 0, "No gap was seen"))
+
+	nothing := Object{traffic + "includeInboundPorts": "", traffic + "includeOutboundIPRanges": ""}
+	bypassed := n.NewPod(shop, Spec{Sidecar: true, Annotations: nothing}).Add().Run()
+	Eventually(t, soon, func() error {
+		return errors.Join(
+			says(v.survey("status", shop), 1, n.Name+" healthy", bypassed.String()+" "+n.Name+" sidecar bypassed"),
+			says(v.survey("doctor", shop), 1, "bypassed "+bypassed.String()),
+			says(v.survey("report", shop), 1, bypassed.String()+" bypassed"),
+			says(v.run("explain %s", bypassed), 1, "State: bypassed"),
+		)
+	})
 }

@@ -1,8 +1,8 @@
 package fleet
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
 	"io"
 
 	"github.com/spf13/cobra"
@@ -42,12 +42,17 @@ func reportCommand(g *globals) *cobra.Command {
 			return cli.Result{}, err
 		}
 		if missing != nil && (len(report.Nodes) == 0 || !s.hasScope() && len(report.Namespaces) == 0) {
-			return cli.Result{}, fmt.Errorf("%w, and no history of that period has it", missing)
+			return cli.Result{}, errors.Join(missing, s.whyNoHistory())
 		}
 		result := cli.ReportResult(report)
 		result.Documents[htmlreport.Format] = func(w io.Writer) error { return htmlreport.Write(w, report) }
 		return result, nil
 	}, cli.CSV, htmlreport.Format)
+}
+
+func (s *session) whyNoHistory() error {
+	archive := s.snapshot.Archive
+	return cmp.Or(archive.Err, errors.New(cmp.Or(archive.Unavailable, "no history of that period has it")))
 }
 
 func (s *session) report(period cluster.Period) (cluster.Report, error) {
@@ -91,6 +96,10 @@ func (s *session) readArchive(answers []cluster.Answer) cluster.Archive {
 		archive.Unavailable = err.Error()
 	default:
 		archive.Err = err
+	}
+	if s.node != "" && len(answers) > 0 {
+		// The question is about no node that has gone.
+		archive.Unavailable = ""
 	}
 	return archive
 }
