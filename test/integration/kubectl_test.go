@@ -174,3 +174,21 @@ func TestKubectlBlamesTheRightParty(t *testing.T) {
 		)
 	})
 }
+
+func TestKubectlReportsOnANodeThatHasGone(t *testing.T) {
+	n := newNode(t)
+	agent, z, pod := meshNode(n)
+	v := newViewer(n)
+	flush(t, pod.NS)
+	Eventually(t, afterSweep, hasEvent(pod, "Healed"))
+	Eventually(t, soon, enrolled(pod, z))
+	agent.Stop()
+	gap := pod.String() + " missing"
+	Must(t, says(v.survey("report", pod.Namespace), 1, "as stored at", gap, pod.String()+" "+n.Name+" ambient unknown"))
+
+	n.API(t, "DELETE", "/api/v1/nodes/"+n.Name, nil)
+	Must(t, errors.Join(
+		says(v.survey("report --since 1w", pod.Namespace), 1, "gone; as stored at", gap, "1 of 1 mesh pod", "its removal"),
+		says(v.survey("status", pod.Namespace), 2, "has no node"),
+	))
+}

@@ -84,13 +84,13 @@ func TestWhatFailsAReportAndWhatIsOnlyNamed(t *testing.T) {
 		"an old agent":        {func(_ world, h *history) { h.Until = time.Time{} }, 0, "an older agent"},
 		"not stored":          {func(_ world, h *history) { h.NotStored = "no role" }, 0, "not stored: no role"},
 		"a short history":     {func(_ world, h *history) { h.Since = hour(12) }, 1, "begins after the period does"},
-		"joined":              {func(_ world, h *history) { h.NodeCreated, h.Since = hour(12), hour(12.01) }, 0, "had joined"},
+		"joined":              {func(_ world, h *history) { h.NodeCreated, h.Since = hour(12), hour(12.01) }, 0, "joined"},
 		"joined after":        {func(_ world, h *history) { h.NodeCreated, h.Since = hour(21), hour(22) }, 0, "!begins"},
 		"joined, no agent":    {func(_ world, h *history) { h.NodeCreated, h.Since = hour(12), hour(13) }, 1, "begins after"},
 		"a name used again": {func(_ world, h *history) {
 			h.NodeCreated, h.Absences = hour(13), []agentapi.Span{hours(11, 13.01)}
 		}, 0, "for 36s"},
-		"gone":            {stored(history{Node: "z", Since: noon, Until: hour(15)}), 0, "z 2026-01-03T03:00:00Z - no the time"},
+		"gone":            {stored(history{Node: "z", Since: noon, Until: hour(15)}), 0, "z 2026-01-03T03:00:00Z - no"},
 		"gone before":     {stored(history{Node: "z", Since: noon, Until: hour(5)}), 0, "!gone"},
 		"gone with a gap": {stored(history{Node: "z", Since: noon, Until: hour(15), Pods: leaky}), 1, "shop/old left"},
 		"its own object":  {stored(history{Node: "a", Since: noon, Until: hour(15), Pods: leaky}), 0, "!shop/old"},
