@@ -207,7 +207,7 @@ func (r historyRelease) prune(t *testing.T) {
 	}
 	run(kept)
 	record = prunedRecord(t)
-	spansLoss := record.Dropped.From.Equal(ago(17)) && record.Dropped.Until.Equal(ago(14))
+	spansLoss := record.Dropped.From.Equal(ago(17)) && record.Dropped.Until.Equal(ago(14).Add(330*time.Second))
 	Must(t, Expect(spansLoss && record.Since.Equal(ago(31)), "the record is %+v", record))
 }
 

@@ -154,6 +154,8 @@ func recordLoss(before *nodehistory.Object, expired, dropped []listedHistory, cu
 		loss.Dropped = agentapi.Span{}
 	}
 	for _, h := range dropped {
+		// The node may have outlived its last write, and its object was the only sign of that.
+		h.covers.Until = h.covers.Until.Add(routinePause + routinePause/10)
 		loss.Dropped = loss.Dropped.Join(h.covers)
 	}
 	loss.Since, loss.Until = slices.MaxFunc(ends, time.Time.Compare), now

@@ -149,8 +149,11 @@ func (l *Log) SetNotStored(why string) (wasStored bool) {
 
 // object returns the history as if the node had ended now, within the size limit.
 func (l *Log) object(now time.Time) (*nodehistory.Object, error) {
+	// The agent may have yet to notice what happened in the last moments. If the node ends now, it never will, so the
+	// object must not claim to cover them.
+	noticedUntil := l.RunningBefore(now)
 	l.mu.Lock()
-	h, id := l.copyPast(now), l.id
+	h, id := l.copyPast(later(noticedUntil, l.beats[0])), l.id
 	for _, pod := range l.running {
 		addEnded(&h, *pod, now)
 	}
