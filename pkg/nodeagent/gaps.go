@@ -95,6 +95,7 @@ func (r *reporter) beginGap(now *outcome, why cause) (noticed time.Time) {
 
 // recordHistory notes the pod's condition, if the outcome shows one.
 func (r *reporter) recordHistory(now *outcome) {
+	r.history.Checked(now.pod.UID, now.created, now.hasSandbox && !now.trigger.Admits(), time.Now())
 	state := now.status.State
 	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}
 	switch {

@@ -42,6 +42,7 @@ func (l *Log) reset(now time.Time) {
 	l.id, l.mergedID = rand.Text(), ""
 	l.past = agentapi.History{Node: l.past.Node, NodeCreated: l.past.NodeCreated, NotStored: l.past.NotStored, Since: now}
 	l.running = map[string]*agentapi.PodHistory{}
+	l.loaded, l.checked = now, map[string]bool{}
 	l.unsaved, l.predecessor, l.beats, l.clock = true, time.Time{}, []time.Time{now}, now
 }
 
@@ -129,6 +130,22 @@ func (l *Log) Predecessor() time.Time {
 	return l.predecessor
 }
 
+// Checked notes a pass over a pod that was created at the given time. The absence before this agent lasts until its
+// first pass over each sandbox that it has inherited, since only that shows what the sandbox's rules were.
+func (l *Log) Checked(uid string, created time.Time, isInherited bool, now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if created.After(l.loaded) || l.checked[uid] {
+		return
+	}
+	l.checked[uid] = true
+	for i, absence := range l.past.Absences {
+		if isInherited && !absence.From.After(l.loaded) && !absence.Until.Before(l.loaded) {
+			l.past.Absences[i].Until, l.unsaved = later(absence.Until, now), true
+		}
+	}
+}
+
 // Run keeps the file current until ctx is done.
 func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 	l.mu.Lock()
@@ -151,12 +168,21 @@ func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 
 // Beat gives a sign of life, and saves what has changed.
 func (l *Log) Beat(now time.Time) error {
+	l.noteBeat(now)
+	return l.save(now)
+}
+
+// save writes what has changed, and dates the file by the last sign of life.
+func (l *Log) save(now time.Time) error {
+	l.saving.Lock()
+	defer l.saving.Unlock()
 	var err error
-	if changed := l.noteBeat(now); changed != nil {
+	changed, lastBeat := l.takeChanges(now)
+	if changed != nil {
 		err = writeFile(l.path, changed)
 	}
 	if err == nil {
-		err = os.Chtimes(l.path, now, now)
+		err = os.Chtimes(l.path, lastBeat, lastBeat)
 	}
 	if err != nil {
 		l.mu.Lock()
@@ -166,8 +192,7 @@ func (l *Log) Beat(now time.Time) error {
 	return err
 }
 
-// noteBeat returns the file's new content, or nil if nothing has changed.
-func (l *Log) noteBeat(now time.Time) *file {
+func (l *Log) noteBeat(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if last := l.beats[len(l.beats)-1]; now.Sub(last) > missedBeats*beat {
@@ -177,15 +202,22 @@ func (l *Log) noteBeat(now time.Time) *file {
 	l.beats = append(l.beats[max(0, len(l.beats)-keptBeats):], now)
 	l.followClock(now)
 	l.expire(now)
+}
+
+// takeChanges returns the file's new content, or nil if nothing has changed.
+func (l *Log) takeChanges(now time.Time) (changed *file, lastBeat time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	lastBeat = l.beats[len(l.beats)-1]
 	if !l.unsaved {
-		return nil
+		return nil, lastBeat
 	}
 	l.unsaved = false
 	h := l.copyPast(now)
 	for _, pod := range l.running {
 		h.Pods = append(h.Pods, *pod)
 	}
-	return &file{Version: version, ID: l.id, MergedID: l.mergedID, History: l.finish(h)}
+	return &file{Version: version, ID: l.id, MergedID: l.mergedID, History: l.finish(h)}, lastBeat
 }
 
 // followClock moves all of this process's times along with a step of the wall clock.

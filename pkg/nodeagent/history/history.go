@@ -32,6 +32,9 @@ type Log struct {
 	// incident tells the uploader of a change that must not wait for the next routine write.
 	incident chan struct{}
 
+	// saving is held while the file is written, so that no older content replaces a newer one. It comes before mu.
+	saving sync.Mutex
+
 	mu sync.Mutex
 	// id identifies the file, and mergedID the stored history that it has taken in.
 	id, mergedID string
@@ -42,6 +45,9 @@ type Log struct {
 	// predecessor is the last sign of life of the agent before this one, and beats are this one's, oldest first.
 	predecessor time.Time
 	beats       []time.Time
+	// loaded is when this agent took the history over, and checked has the older pods that it has checked since.
+	loaded  time.Time
+	checked map[string]bool
 	// clock is a reading of both clocks since the wall clock's last step.
 	clock time.Time
 }

@@ -134,6 +134,10 @@ func (u *Uploader) write(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// The next agent takes its file for the whole of an object that names it, and replaces the object by it.
+	if err := u.History.save(time.Now()); err != nil {
+		return err
+	}
 	object.Metadata.ResourceVersion = u.version
 	u.version, err = u.Store.SaveHistory(ctx, object)
 	return err
