@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -24,6 +25,8 @@ const (
 	beat = 2 * time.Second
 	// An agent that misses so many beats was frozen or starved, and was not watching.
 	missedBeats = 3
+	// restPerSave is how many times its own length follows a save, so that a burst of pods costs little.
+	restPerSave = 10
 	// keptBeats reach back further than a sync can be put off.
 	keptBeats = 8
 	// clockStep is the least difference between the two clocks that counts as a step of the wall clock.
@@ -156,6 +159,10 @@ func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 	}
 	l.mu.Unlock()
 
+	var saving sync.WaitGroup
+	defer saving.Wait()
+	saving.Go(func() { l.saveNewIntervals(ctx) })
+
 	failing := false
 	wait.UntilWithContext(ctx, func(context.Context) {
 		err := l.Beat(time.Now())
@@ -164,6 +171,25 @@ func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 		}
 		failing = err != nil
 	}, beat)
+}
+
+// saveNewIntervals saves at once. If the agent were killed first, the next one could not tell a pod that has left the
+// mesh from one that was never in it.
+func (l *Log) saveNewIntervals(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-l.newInterval:
+		}
+		began := time.Now()
+		// The next beat tries again, and reports a failure.
+		_ = l.save(began)
+		select {
+		case <-ctx.Done():
+		case <-time.After(min(restPerSave*time.Since(began), beat)):
+		}
+	}
 }
 
 // Beat gives a sign of life, and saves what has changed.

@@ -31,6 +31,8 @@ type Log struct {
 	retention time.Duration
 	// incident tells the uploader of a change that must not wait for the next routine write.
 	incident chan struct{}
+	// newInterval tells Run of a change that must not wait for the next beat.
+	newInterval chan struct{}
 
 	// saving is held while the file is written, so that no older content replaces a newer one. It comes before mu.
 	saving sync.Mutex
@@ -54,7 +56,8 @@ type Log struct {
 
 // New returns an empty history, which Load continues from the run directory.
 func New(runDir, node string, retention time.Duration, now time.Time) *Log {
-	l := &Log{path: agentapi.HistoryPath(runDir), retention: retention, incident: make(chan struct{}, 1)}
+	l := &Log{path: agentapi.HistoryPath(runDir), retention: retention}
+	l.incident, l.newInterval = make(chan struct{}, 1), make(chan struct{}, 1)
 	l.past.Node = node
 	l.reset(now)
 	return l
@@ -92,8 +95,9 @@ func (l *Log) Observe(pod Pod, now agentapi.Condition, earliest, noticed time.Ti
 	entry.Intervals = append(entry.Intervals, next)
 	limitIntervals(entry)
 	l.unsaved = true
+	signal(l.newInterval)
 	if len(entry.Intervals) > 1 || now.Cause != "" || now.Unserved {
-		l.noteIncident()
+		signal(l.incident)
 	}
 }
 
@@ -115,9 +119,9 @@ func (l *Log) entry(pod Pod) *agentapi.PodHistory {
 	return entry
 }
 
-func (l *Log) noteIncident() {
+func signal(to chan<- struct{}) {
 	select {
-	case l.incident <- struct{}{}:
+	case to <- struct{}{}:
 	default:
 	}
 }
@@ -131,7 +135,7 @@ func (l *Log) End(uid string, now time.Time) {
 		return
 	}
 	if last := openInterval(entry); last != nil && last.Cause != "" {
-		l.noteIncident()
+		signal(l.incident)
 	}
 	delete(l.running, uid)
 	addEnded(&l.past, *entry, now)
