@@ -134,6 +134,8 @@ type Explanation struct {
 	Capture     rules.Capture     `json:"capture,omitzero"`
 	Addresses   []netip.Addr      `json:"addresses,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
+	// Application is the user that opens the pod's connections, by its spec.
+	Application mesh.User `json:"application,omitzero"`
 	// Edited says that Capture was fixed before the annotations last changed.
 	Edited bool `json:"edited,omitempty"`
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
 	"istio-cni/pkg/cli/manifest"
@@ -118,33 +117,27 @@ func (e *Explainer) Connection() (*rules.Connection, error) {
 }
 
 // OpenedBy has a pod's application open the connection, but for what --uid and --gid say. conn may be nil.
-func (e *Explainer) OpenedBy(conn *rules.Connection, pod *mesh.Pod, c rules.Capture) *rules.Connection {
+func (e *Explainer) OpenedBy(conn *rules.Connection, application mesh.User) *rules.Connection {
 	if conn == nil || conn.Inbound {
 		return conn
 	}
 	opened := *conn
-	uid, gid := cluster.Application(pod, c)
 	if !e.cmd.Flags().Changed("uid") {
-		opened.UID = uid
+		opened.UID = application.UID
 	}
 	if !e.cmd.Flags().Changed("gid") {
-		opened.GID = gid
+		opened.GID = application.GID
 	}
 	return &opened
 }
 
-// Pod prints what an agent knows of a pod. Its answer lacks the pod's spec, so only the flags name a user.
+// Pod prints what an agent knows of a pod.
 func (e *Explainer) Pod(known cluster.Explained) error {
 	conn, err := e.Connection()
 	if err != nil {
 		return err
 	}
-	end := explain.NewEnd(known, conn)
-	namesUser := e.cmd.Flags().Changed("uid") || e.cmd.Flags().Changed("gid")
-	if end.State == agentapi.Bypassed && e.To != "" && !namesUser {
-		end.Assumptions = append(end.Assumptions, "that root opens the connection; give the application's --uid and --gid")
-	}
-	return e.print([]explain.End{end})
+	return e.print([]explain.End{explain.NewEnd(known, e.OpenedBy(conn, known.Pod.Application))})
 }
 
 // Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
@@ -169,7 +162,7 @@ func (e *Explainer) Manifests(namespace string) error {
 		if err != nil {
 			return err
 		}
-		ends = append(ends, draft.Explain(e.OpenedBy(conn, &draft.Pod, draft.Capture())))
+		ends = append(ends, draft.Explain(e.OpenedBy(conn, mesh.Application(&draft.Pod, draft.Capture()))))
 	}
 	return e.print(ends)
 }

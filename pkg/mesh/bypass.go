@@ -20,22 +20,49 @@ func WhyBypassed(pod *Pod, c rules.Capture) string {
 		return fmt.Sprintf("its annotations capture no traffic at all; see %s and %s",
 			annotation.IncludeInboundPorts, annotation.IncludeOutboundIPRanges)
 	}
-	// An init container that ends before the proxy starts may use the proxy's ids, as Istio's docs advise.
-	keepsRunning := func(c Container) bool { return c.RestartPolicy == "Always" }
-	for i, container := range slices.Concat(pod.Spec.Containers, pod.Spec.InitContainers) {
-		if container.Name == proxyContainer || i >= len(pod.Spec.Containers) && !keepsRunning(container) {
-			continue
-		}
-		const text = "its container %s runs as the proxy's %s %d, so the rules let its outbound traffic past the proxy"
-		own, inherited := container.SecurityContext, pod.Spec.SecurityContext
-		switch {
-		case *cmp.Or(own.RunAsUser, inherited.RunAsUser, new(uint32)) == s.UID:
-			return fmt.Sprintf(text, container.Name, "uid", s.UID)
-		case *cmp.Or(own.RunAsGroup, inherited.RunAsGroup, new(uint32)) == s.GID:
-			return fmt.Sprintf(text, container.Name, "gid", s.GID)
-		}
+	const text = "its container %s runs as the proxy's %s %d, so the rules let its outbound traffic past the proxy"
+	switch name, user := application(pod, s); {
+	case name != "" && user.UID == s.UID:
+		return fmt.Sprintf(text, name, "uid", s.UID)
+	case name != "" && user.GID == s.GID:
+		return fmt.Sprintf(text, name, "gid", s.GID)
 	}
 	return ""
+}
+
+// A User says whose a container's processes are.
+type User struct {
+	UID uint32 `json:"uid"`
+	GID uint32 `json:"gid"`
+}
+
+// Application returns the user that a pod's spec gives its application, or root where it names none.
+func Application(pod *Pod, c rules.Capture) User {
+	_, user := application(pod, c.Sidecar)
+	return user
+}
+
+// application picks a container that the sidecar's rules mistake for the proxy, and otherwise the first one.
+func application(pod *Pod, s *rules.Sidecar) (name string, user User) {
+	for i, container := range slices.Concat(pod.Spec.Containers, pod.Spec.InitContainers) {
+		// An init container that ends before the proxy starts may use the proxy's ids, as Istio's docs advise.
+		endsEarly := i >= len(pod.Spec.Containers) && container.RestartPolicy != "Always"
+		if container.Name == proxyContainer || endsEarly {
+			continue
+		}
+		own, inherited := container.SecurityContext, pod.Spec.SecurityContext
+		candidate := User{
+			UID: *cmp.Or(own.RunAsUser, inherited.RunAsUser, new(uint32)),
+			GID: *cmp.Or(own.RunAsGroup, inherited.RunAsGroup, new(uint32)),
+		}
+		if s != nil && (candidate.UID == s.UID || candidate.GID == s.GID) {
+			return container.Name, candidate
+		}
+		if name == "" {
+			name, user = container.Name, candidate
+		}
+	}
+	return name, user
 }
 
 func capturesNoInbound(s *rules.Sidecar) bool {

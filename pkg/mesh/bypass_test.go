@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -28,7 +29,8 @@ func TestWhatTakesASidecarsTrafficAroundItsProxy(t *testing.T) {
 	} {
 		var pod Pod
 		text := fmt.Sprintf(`{"metadata": {"annotations": {%s "sidecar.istio.io/status": "{}"}},
-			"spec": {%s "containers": [{%s}, {"name": "istio-proxy", %s}]}}`, c.annotations, c.spec, c.app, asProxy)
+			"spec": {%s "containers": [{%s, "name": "app"}, {"name": "istio-proxy", %s}]}}`,
+			c.annotations, c.spec, cmp.Or(c.app, `"image": "app"`), asProxy)
 		if err := json.Unmarshal([]byte(text), &pod); err != nil {
 			t.Fatal(name, err)
 		}
@@ -36,6 +38,9 @@ func TestWhatTakesASidecarsTrafficAroundItsProxy(t *testing.T) {
 		got := WhyBypassed(&pod, plan.Capture)
 		if err != nil || !strings.Contains(got, c.want) || (got == "") != (c.want == "") {
 			t.Errorf("%s: got %q and %v, want %q", name, got, err, c.want)
+		}
+		if user := Application(&pod, plan.Capture); (user.UID == 1337) != strings.Contains(got, "uid 1337") {
+			t.Errorf("%s: the application runs as %v, and the pod is bypassed because %q", name, user, got)
 		}
 	}
 }

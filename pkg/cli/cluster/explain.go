@@ -1,12 +1,8 @@
 package cluster
 
 import (
-	"cmp"
-	"slices"
-
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
-	"istio-cni/pkg/rules"
 )
 
 // Explained is what is known of one pod.
@@ -48,28 +44,4 @@ func planned(snapshot *Snapshot, pod *Pod, status agentapi.PodStatus) agentapi.E
 	status.Warnings = plan.Warnings
 	status.Exemptions = plan.Capture.Exemptions(pod.IPs)
 	return agentapi.Explanation{PodStatus: status, Capture: plan.Capture, Addresses: pod.IPs, Annotations: pod.Annotations}
-}
-
-// Application returns the user and the group that a pod's spec gives its application, or root's where it names
-// none. Of several containers it takes one that the rules of c mistake for the proxy, and otherwise the first.
-func Application(pod *mesh.Pod, c rules.Capture) (uid, gid uint32) {
-	containers := slices.Clone(pod.Spec.Containers)
-	for _, container := range pod.Spec.InitContainers {
-		if container.RestartPolicy == "Always" {
-			containers = append(containers, container)
-		}
-	}
-	containers = slices.DeleteFunc(containers, func(c mesh.Container) bool { return c.Name == proxyContainer })
-	for i, container := range containers {
-		own, inherited := container.SecurityContext, pod.Spec.SecurityContext
-		user := *cmp.Or(own.RunAsUser, inherited.RunAsUser, new(uint32))
-		group := *cmp.Or(own.RunAsGroup, inherited.RunAsGroup, new(uint32))
-		if c.Sidecar != nil && (user == c.Sidecar.UID || group == c.Sidecar.GID) {
-			return user, group
-		}
-		if i == 0 {
-			uid, gid = user, group
-		}
-	}
-	return uid, gid
 }

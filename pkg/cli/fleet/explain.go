@@ -11,6 +11,7 @@ import (
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
+	"istio-cni/pkg/mesh"
 )
 
 func explainCommand(g *globals) *cobra.Command {
@@ -110,7 +111,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 		reached[i] = explain.Reached{Backend: route.Backends[i], Explained: server}
 		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
-	opened := explainer.OpenedBy(&conn, &client.Pod, known[0].Pod.Capture)
+	opened := explainer.OpenedBy(&conn, mesh.Application(&client.Pod, known[0].Pod.Capture))
 	j := explain.Follow(known[0], *opened, route, reached)
 	write := func(p *cli.Page) { writeJourney(p, j) }
 	return explainer.Output.Print(cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/settings"
 )
@@ -90,5 +91,6 @@ func (in *Inspector) explain(ctx context.Context, namespace, name string) agenta
 		Edited:      pod.Edited,
 		Addresses:   pod.Addrs,
 		Annotations: pod.Object.Annotations,
+		Application: mesh.Application(pod.Object.Mesh(), pod.Capture),
 	}}
 }
