@@ -20,10 +20,12 @@ func (*story) pruneHistory(t *testing.T) {
 	live.API(t, "POST", nodehistory.Path, expired)
 
 	const pruner = "istio-cni-node-history-pruner"
-	const job = pruner + "-now"
-	kubectl(t, "create", "job", job, "-n", "istio-system", "--from=cronjob/"+pruner)
-	kubectl(t, "wait", "job/"+job, "-n", "istio-system", "--for=condition=Complete", "--timeout=1m")
-	kubectl(t, "delete", "job", job, "-n", "istio-system", "--cascade=foreground")
+	kubectl(t, "create", "job", pruner+"-now", "-n", "istio-system", "--from=cronjob/"+pruner)
+	// The CronJob deletes a Job as soon as it has succeeded, and keeps one that has failed.
+	Eventually(t, patience, func() error {
+		jobs := kubectl(t, "get", "jobs", "-n", "istio-system", "-o", "name")
+		return Expect(jobs == "", "%s has not succeeded", jobs)
+	})
 	says(t, kubectl(t, "get", "nodehistories"), nodeName, nodehistory.PrunedName)
 	_, err = live.StoredHistory("expired")
 	Must(t, Expect(err != nil, "the expired history remains"))

@@ -237,12 +237,12 @@ func pruneDuringAWrite(t *testing.T) {
 	cluster.API(t, "DELETE", nodehistory.Path, nil)
 	cluster.API(t, "POST", nodehistory.Path, pastHistory(t, "back", time.Now().Add(-2*oneDay), 0))
 
-	err := prune(func(req *http.Request) error { return Expect(req.Method != "POST", "the server is away") })
+	err := prune(func(req *http.Request) error { return Expect(req.Method != http.MethodPost, "the server is away") })
 	Must(t, Expect(err != nil && slices.Contains(storedNames(t), "back"), "it deleted with no record: %v", err))
 
 	var write sync.Once
 	Must(t, prune(func(req *http.Request) error {
-		if req.Method == "DELETE" {
+		if req.Method == http.MethodDelete {
 			write.Do(func() { cluster.API(t, "PATCH", nodehistory.Path+"/back", Object{"until": time.Now(), "gaps": 1}) })
 		}
 		return nil

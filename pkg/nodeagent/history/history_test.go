@@ -170,7 +170,7 @@ func TestNoLimitHidesAGap(t *testing.T) {
 	stored, err := object.History()
 	must(t, err)
 	if len(object.Data) > nodehistory.MaxData || len(stored.Pods) == 0 || !stored.Dropped.Until.Before(at(now-100)) {
-		t.Errorf("the object has %d bytes and %d pods, and has dropped %v", len(object.Data), len(stored.Pods), stored.Dropped)
+		t.Errorf("the object has %d bytes and %d pods, and dropped %v", len(object.Data), len(stored.Pods), stored.Dropped)
 	}
 	for _, h := range []agentapi.History{l.Snapshot(at(now)), stored} {
 		for second, uid := range gaps {

@@ -200,7 +200,8 @@ func (l *Log) merge(writer string, older agentapi.History) {
 	}
 	h.Absences, h.Outages = joinSpans(absences), joinSpans(slices.Concat(older.Outages, h.Outages))
 	h.Counts, h.Dropped = slices.Concat(older.Counts, h.Counts), h.Dropped.Join(older.Dropped)
-	h.CountsSince, h.RulesOnlyUntil = later(h.CountsSince, older.CountsSince), later(h.RulesOnlyUntil, older.RulesOnlyUntil)
+	h.CountsSince = later(h.CountsSince, older.CountsSince)
+	h.RulesOnlyUntil = later(h.RulesOnlyUntil, older.RulesOnlyUntil)
 
 	var ended []agentapi.PodHistory
 	for _, pod := range older.Pods {
