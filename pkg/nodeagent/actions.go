@@ -130,7 +130,8 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 	if current.write.repair == decide.Healed {
 		p.capture.limiter.Healed(time.Now())
 	}
-	p.capture.verifiedAt, p.capture.failedWrite = time.Now(), nil
+	// Somebody may have changed the rules since the write, so the time before it is the last one that is sure.
+	p.capture.verifiedAt, p.capture.failedWrite = current.timing.began, nil
 	p.capture.wasUnenrolled, p.capture.startedOnStaleLabels = false, false
 	return drift, nil
 }

@@ -45,7 +45,8 @@ func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
 
 		traffic := watchTraffic(t, s.Pod, Ambient)
 		s.kernel.Backend = kernelBackends[way[1]]
-		Must(t, errors.Join(s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture), host.HandBack(t.Context(), s.kernel.Backend)))
+		Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
+		Must(t, host.HandBack(t.Context(), s.kernel.Backend))
 		s.kernel.Close()
 		host.Close()
 		traffic.end()
