@@ -21,7 +21,10 @@ const (
 // proxyContainer is the name of the sidecar.
 const proxyContainer = "istio-proxy"
 
-const templatesAnnotation = "inject.istio.io/templates"
+const (
+	templatesAnnotation   = "inject.istio.io/templates"
+	proxyConfigAnnotation = "proxy.istio.io/config"
+)
 
 // ignoredNamespaces are those in which the injector changes no pod.
 var ignoredNamespaces = []string{"kube-system", "kube-public", "kube-node-lease", "local-path-storage"}
@@ -38,8 +41,8 @@ func DeclinesInjection(pod *mesh.Pod) bool {
 	if !labelled {
 		wish = pod.Annotations[annotation.Inject]
 	}
-	optsOut := slices.Contains([]string{"false", "no", "n", "off"}, strings.ToLower(wish))
-	return optsOut || pod.Spec.HostNetwork || slices.Contains(ignoredNamespaces, pod.Namespace)
+	// From Istio 1.27 on, any other value leaves the choice to the namespace.
+	return wish == "false" || pod.Spec.HostNetwork || slices.Contains(ignoredNamespaces, pod.Namespace)
 }
 
 // InjectionLabelOf returns the label, as key=value, by which a namespace asks for injection, or "".
@@ -76,22 +79,10 @@ func PendingInjection(pod *mesh.Pod, namespaceLabels map[string]string) string {
 	return ""
 }
 
-// InjectorRefusal returns why the injector would refuse annotations that we accept, or nil.
-func InjectorRefusal(pod *mesh.Pod) error {
-	for _, key := range []string{
-		annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts, annotation.ExcludeOutboundPorts,
-	} {
-		if strings.Contains(pod.Annotations[key], "-") {
-			return fmt.Errorf("%s has a port range, which Istio's injector refuses; list each port", key)
-		}
-	}
-	return nil
-}
-
 // UnforeseenAnnotations names the pod's annotations that can change the proxy in ways that Inject does not follow.
 func UnforeseenAnnotations(pod *mesh.Pod) []string {
 	isUnset := func(key string) bool { return pod.Annotations[key] == "" }
-	return slices.DeleteFunc([]string{"proxy.istio.io/config", templatesAnnotation}, isUnset)
+	return slices.DeleteFunc([]string{proxyConfigAnnotation, templatesAnnotation}, isUnset)
 }
 
 // Inject returns the pod as the injector would leave it, in the parts that decide its capture.

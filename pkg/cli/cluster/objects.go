@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	netutils "k8s.io/utils/net"
 
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 )
@@ -40,6 +41,8 @@ type Pod struct {
 	// AppliedRedirection is the annotation.Redirection of the manifest that kubectl applied.
 	// The agent overwrites the annotation itself.
 	AppliedRedirection string
+	// AgentImage is the image of an agent's pod, ours or Istio's, and empty for any other pod.
+	AgentImage string
 }
 
 // Key returns NAMESPACE/NAME.
@@ -69,7 +72,7 @@ type podExtras struct {
 }
 
 type privileges struct {
-	Name            string
+	Name, Image     string
 	SecurityContext struct {
 		runAs
 		Privileged   bool
@@ -120,6 +123,10 @@ func (p *Pod) UnmarshalJSON(data []byte) error {
 	for _, reported := range extras.Status.PodIPs {
 		p.IPs = append(p.IPs, ParseAddrs(reported.IP)...)
 	}
+	if all := extras.Spec.Containers; p.Labels[AgentLabel] == agentapi.DaemonSetName && len(all) > 0 {
+		at := slices.IndexFunc(all, func(c privileges) bool { return c.Name == agentContainer })
+		p.AgentImage = all[max(at, 0)].Image
+	}
 	p.AppliedRedirection = appliedRedirection(p.Annotations)
 	p.Trim()
 	// A map keeps the room of the keys that are deleted from it.
@@ -148,20 +155,30 @@ func appliedRedirection(annotations map[string]string) string {
 
 // DaemonSet is the agent's, or Istio's of the same name.
 type DaemonSet struct {
-	mesh.Meta `json:"metadata"`
+	ownedMeta `json:"metadata"`
 	Spec      struct {
 		Template struct {
 			Spec struct {
-				Containers []AgentContainer
+				HostNetwork bool
+				Containers  []AgentContainer
 			}
 		}
 	}
 }
 
+type ownedMeta struct {
+	mesh.Meta
+	Owners []struct{ Kind, Name string } `json:"ownerReferences"`
+}
+
+// agentContainer is the name of the agent's container, in Istio's chart and ours.
+const agentContainer = "install-cni"
+
 // AgentContainer is a container of the DaemonSet.
 type AgentContainer struct {
 	Name, Image   string
 	Command, Args []string
+	LivenessProbe *struct{}
 	EnvFrom       []struct {
 		Prefix       string
 		ConfigMapRef *Reference
@@ -185,7 +202,7 @@ func (d *DaemonSet) Container() AgentContainer {
 	if len(containers) == 0 {
 		return AgentContainer{}
 	}
-	at := slices.IndexFunc(containers, func(c AgentContainer) bool { return c.Name == "install-cni" })
+	at := slices.IndexFunc(containers, func(c AgentContainer) bool { return c.Name == agentContainer })
 	return containers[max(at, 0)]
 }
 

@@ -1,12 +1,12 @@
 package cluster
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
-	"k8s.io/apimachinery/pkg/util/validation"
-
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/mesh"
 )
 
 // PrecheckResult says what would change if our agent replaced Istio's.
@@ -16,11 +16,18 @@ type PrecheckResult struct {
 	// Image is the one that the DaemonSet runs now.
 	Image    string `json:"image,omitempty"`
 	MeshPods int    `json:"meshPods"`
+	// Switched says whether our agent is there already, and SwitchedNodes says where it runs.
+	Switched      Progress `json:"switched"`
+	SwitchedNodes []string `json:"switchedNodes,omitempty"`
+	// Backend is what Command gives. Where nftables is not asked for by name, a kernel without it gets iptables.
+	Backend string `json:"backend,omitempty"`
 	// Blockers would stop a pod or the agent, or change what is captured.
 	Blockers    []Folded `json:"blockers"`
 	Differences []Folded `json:"differences"`
-	// Command switches the cluster.
+	// Command is the next step of the switch.
 	Command string `json:"command,omitempty"`
+	// Trial says that Command changes no node until its agent's pod is deleted.
+	Trial bool `json:"trial"`
 }
 
 // SwitchTarget is what to switch to.
@@ -28,6 +35,7 @@ type SwitchTarget struct{ Image, Chart string }
 
 type prechecker struct {
 	*Snapshot
+	installer             installer
 	blockers, differences agentapi.Findings
 }
 
@@ -35,64 +43,68 @@ func (c *prechecker) blockersOf(pod *Pod) subject { return podSubject(pod, &c.bl
 
 func (c *prechecker) differencesOf(pod *Pod) subject { return podSubject(pod, &c.differences) }
 
-// Precheck compares the two agents, on a cluster whose API server has this version.
-func Precheck(snapshot *Snapshot, kubernetes string, target SwitchTarget) PrecheckResult {
+// Precheck compares the two agents, on a cluster whose API server has this version. The answers are to a request for
+// each agent's status, and may be missing.
+func Precheck(snapshot *Snapshot, answers []Answer, kubernetes string, target SwitchTarget) PrecheckResult {
 	c := prechecker{Snapshot: snapshot}
-	var result PrecheckResult
+	result := PrecheckResult{Switched: NotSwitched}
 	c.checkKubernetes(kubernetes)
-	if daemonSet := snapshot.Install.DaemonSet; daemonSet == nil {
+	if snapshot.Install.DaemonSet == nil {
 		c.blockers.Add("install",
 			fmt.Sprintf("The namespace %s has no DaemonSet %s, so there is nothing to switch from.",
 				snapshot.Install.Namespace, agentapi.DaemonSetName),
 			"Give --istio-namespace, or install afresh as docs/install.md says.")
 	} else {
-		c.checkSettings()
-		result.MeshPods = c.checkPods()
-		result.Image = daemonSet.Container().Image
-		c.checkRepository(result.Image, target.Image)
-		result.Command = switchCommand(daemonSet, snapshot.Pods, target)
+		result = c.checkInstall(answers, target)
 	}
 	result.Blockers = Fold(locate(c.blockers, "", ""))
 	result.Differences = Fold(locate(c.differences, "", ""))
+	slices.SortStableFunc(result.Differences, func(a, b Folded) int { return cmp.Compare(rank(a), rank(b)) })
 	result.Ready = len(result.Blockers) == 0
 	return result
 }
 
-// checkRepository warns that an agent knows a rollback only by a change of the image's repository.
-func (c *prechecker) checkRepository(current, next string) {
-	if agentapi.ImageRepository(current) == agentapi.ImageRepository(next) {
-		c.differences.Add("rollback", "Both images are in the repository "+agentapi.ImageRepository(next)+
-			". The agent would take a rollback for an upgrade, and would not hand its nodes back to Istio.",
-			"Push the image to a repository that holds no image of Istio's.")
+func (c *prechecker) checkInstall(answers []Answer, target SwitchTarget) PrecheckResult {
+	daemonSet := c.Install.DaemonSet
+	c.installer = installerOf(daemonSet, c.Pods)
+	rollout := c.readRollout(answers, target)
+	result := PrecheckResult{
+		Image: daemonSet.Container().Image, Backend: c.backend(),
+		Switched: rollout.progress, SwitchedNodes: rollout.ourNodes,
 	}
+	result.Command, result.Trial = c.nextCommand(target, rollout.progress)
+	for _, pod := range c.Pods {
+		if plan, _ := c.Plan(pod); plan.Mode != mesh.None && !pod.Terminating {
+			result.MeshPods++
+		}
+	}
+	c.checkRepository(rollout.istioImages, target.Image)
+	c.checkPodSecurity()
+	c.checkSettings()
+	if rollout.progress == Switched {
+		// No agent of Istio's is left to differ from.
+		c.differences = nil
+		return result
+	}
+	c.checkChartDefaults()
+	c.checkReconcile()
+	c.checkPods()
+	return result
 }
 
-// switchCommand uses the tool that made the DaemonSet, since any other's change would be undone.
-func switchCommand(daemonSet *DaemonSet, pods []*Pod, target SwitchTarget) string {
-	// The line is for a shell, and anyone who can edit the DaemonSet can write this annotation.
-	release := daemonSet.Annotations["meta.helm.sh/release-name"]
-	releaseNamespace := daemonSet.Annotations["meta.helm.sh/release-namespace"]
-	isRelease := len(validation.IsDNS1123Subdomain(release))+len(validation.IsDNS1123Label(releaseNamespace)) == 0
-	// The chart itself writes the owner "unknown", whoever renders it.
-	owner := daemonSet.Labels["install.operator.istio.io/owning-resource"]
-	byIstioctl := owner != "" && owner != "unknown" || daemonSet.Labels["operator.istio.io/managed"] != ""
-	sharesRelease := func(pod *Pod) bool {
-		return pod.Labels["app.kubernetes.io/instance"] == release && pod.Labels["k8s-app"] != agentapi.DaemonSetName
-	}
-	_, byFlux := daemonSet.Labels["helm.toolkit.fluxcd.io/name"]
-	_, byArgo := daemonSet.Annotations["argocd.argoproj.io/tracking-id"]
+// NeedsNoFix reports whether a difference is only for the reader to know.
+func (f Folded) NeedsNoFix() bool { return f.Fix == nothingToDo }
+
+// rank puts first the differences that change traffic everywhere, then those of single pods, and last those that
+// need no fix.
+func rank(f Folded) int {
 	switch {
-	case byFlux || byArgo:
-		return "# In Git, where Flux or Argo CD reads it, set the chart's value cni.image=" + target.Image
-	case isRelease && slices.ContainsFunc(pods, sharesRelease):
-		return "# The release " + release + " has other pods too, which our chart would delete. " +
-			"Keep its chart, and set its CNI subchart's image=" + target.Image
-	case isRelease:
-		return fmt.Sprintf("helm upgrade %s %s -n %s --reset-then-reuse-values --set cni.image=%s",
-			release, target.Chart, releaseNamespace, target.Image)
-	case byIstioctl:
-		return "istioctl install -f YOUR-SETTINGS.yaml --set values.cni.image=" + target.Image
+	case f.NeedsNoFix():
+		return 3
+	case slices.Contains([]string{"agent-network", "back-end", "dns-capture", "multus", "reconcile"}, f.Check):
+		return 0
+	case len(f.Pods) > 0:
+		return 1
 	}
-	return fmt.Sprintf("kubectl set image -n %s daemonset/%s %s=%s",
-		daemonSet.Namespace, agentapi.DaemonSetName, daemonSet.Container().Name, target.Image)
+	return 2
 }

@@ -10,8 +10,7 @@ import (
 	"istio-cni/pkg/mesh"
 )
 
-// checkPods returns how many would be in the mesh.
-func (c *prechecker) checkPods() (meshPods int) {
+func (c *prechecker) checkPods() {
 	for _, pod := range c.Pods {
 		if pod.Terminating {
 			continue
@@ -22,7 +21,6 @@ func (c *prechecker) checkPods() (meshPods int) {
 		if plan.Mode == mesh.None {
 			continue
 		}
-		meshPods++
 		if err != nil {
 			c.blockersOf(pod).add("annotation", "would not be captured, and would not start again: "+err.Error(),
 				"Correct the value, or shorten the list.")
@@ -37,7 +35,6 @@ func (c *prechecker) checkPods() (meshPods int) {
 			c.checkSidecar(pod, plan)
 		}
 	}
-	return meshPods
 }
 
 // checkMembership compares our plan with what Istio's agent has written on the pod.
@@ -90,7 +87,7 @@ func (c *prechecker) checkSandbox(pod *Pod) {
 	if pod.NetAdmin {
 		c.differencesOf(pod).add("own-rules", "may write NAT rules of its own. Any that stand ahead of Istio's now "+
 			"keep their place, on iptables. In a new sandbox on nftables ours come first, and its RETURN exempts nothing.",
-			"If it exempts traffic that way, use the exclusion annotations instead, or set global.nativeNftables=false.")
+			"If it exempts traffic that way, use the exclusion annotations instead, or set "+c.backendValue()+"=false.")
 	}
 }
 
@@ -133,7 +130,7 @@ func (c *prechecker) checkSidecar(pod *Pod, plan mesh.Plan) {
 		const problem = "is a sidecar pod with hostUsers: false, which we can capture only on nftables."
 		if native != nil && !*native {
 			c.blockersOf(pod).add("host-users", problem+" NATIVE_NFTABLES is false.",
-				"Set global.nativeNftables=true as you switch.")
+				"Set "+c.backendValue()+"=true as you switch.")
 		} else {
 			c.differencesOf(pod).add("host-users", problem, "See that the kernels of its nodes have nftables.")
 		}

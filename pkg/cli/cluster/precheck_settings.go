@@ -21,10 +21,10 @@ func (c *prechecker) checkKubernetes(text string) {
 
 // pointless holds the variables of Istio's chart that we accept, and why they choose nothing.
 var pointless = map[string]string{
-	"AMBIENT_RECONCILE_POD_RULES_ON_STARTUP": "the agent always checks the rules of running pods",
-	"ENABLE_AMBIENT_DETECTION_RETRY":         "a pod never starts on a guess about its mode",
-	"ALLOW_SWITCH_TO_HOST_NS":                "the agent enters the host's network namespace when it needs to",
-	"REPAIR_RUN_AS_DAEMON":                   "repair is part of the agent",
+	reconcileSetting:                 "the agent always checks the rules of running pods",
+	"ENABLE_AMBIENT_DETECTION_RETRY": "a pod never starts on a guess about its mode",
+	"ALLOW_SWITCH_TO_HOST_NS":        "the agent enters the host's network namespace when it needs to",
+	"REPAIR_RUN_AS_DAEMON":           "repair is part of the agent",
 }
 
 // notSettings holds the variables that say nothing about the agent's behaviour, or that Go reads.
@@ -58,15 +58,30 @@ func (c *prechecker) checkSettings() {
 	c.checkBehaviour(&install.Settings)
 }
 
+func (c *prechecker) backend() string {
+	if native := c.Install.Settings.Backend.Native; native != nil && !*native {
+		return "iptables"
+	}
+	return "nftables"
+}
+
+// backendValue names the chart's value that chooses the back end, as the command spells it.
+func (c *prechecker) backendValue() string {
+	if c.installer.takesOurChart() {
+		return "cni.global.nativeNftables"
+	}
+	return "global.nativeNftables"
+}
+
 func (c *prechecker) checkBackend() {
+	value := c.backendValue()
 	switch native := c.Install.Settings.Backend.Native; {
 	case native == nil:
 		c.differences.Add("back-end", "NATIVE_NFTABLES is unset. Pods would move from iptables to nftables where the "+
-			"kernel has it, with no restart.", "To stay on iptables, set global.nativeNftables=false.")
+			"kernel has it, with no restart.", "To stay on iptables, set "+value+"=false.")
 	case !*native:
-		c.differences.Add("back-end", "NATIVE_NFTABLES is false. With Istio's chart, or if your own values say so, pods "+
-			"would stay on the slower iptables. Otherwise they would move to nftables.",
-			"To be sure, set global.nativeNftables to true or false.")
+		c.differences.Add("back-end", "NATIVE_NFTABLES is false, and the command below keeps it so. Pods would stay "+
+			"on iptables, which is the slower back end.", "To move to nftables, set "+value+"=true.")
 	default:
 		c.differences.Add("back-end", "The nftables tables istio-proxy-* and istio-ambient-* would give way to "+
 			"istio-cni and istio-cni-host.", "Update whatever reads those names.")

@@ -36,17 +36,17 @@ func TestWhatStandsAgainstSwitching(t *testing.T) {
 		"Istio captures its IPv6":        sidecar(`NATIVE_NFTABLES: "true"`, podYAML{Status: twoIPs}),
 		"only on nftables":               sidecar(`NATIVE_NFTABLES: "false"`, podYAML{Spec: "hostUsers: false"}),
 	} {
-		got := Precheck(c.Snapshot(t), "v1.34.1", target)
+		got := Precheck(c.Snapshot(t), nil, "v1.34.1", target)
 		if got.Ready || len(got.Blockers) != 1 || !mentions(got.Blockers, want) {
 			t.Errorf("want %q, got %+v", want, got.Blockers)
 		}
 	}
 	plain := setup{}.Snapshot(t)
-	if got := Precheck(plain, "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
+	if got := Precheck(plain, nil, "v1.29.9-gke.100", target); got.Ready || !mentions(got.Blockers, "needs 1.30") {
 		t.Errorf("an old cluster gives %+v", got)
 	}
 	empty := &Snapshot{Install: NewInstall("istio-system", nil, nil)}
-	if got := Precheck(empty, "v1.34.1", target); got.Ready || got.Command != "" {
+	if got := Precheck(empty, nil, "v1.34.1", target); got.Ready || got.Command != "" {
 		t.Errorf("a cluster without Istio's CNI gives %+v", got)
 	}
 }
@@ -68,7 +68,7 @@ func TestWhatOnlyDiffers(t *testing.T) {
 		"names several scopes":     {Variables: `LOG_OUTPUT_LEVEL: "a:info,b:debug"`},
 		"turns the NRI gate on":    {Variables: `CHAINED_CNI_PLUGIN: "false"`},
 	} {
-		got := Precheck(c.Snapshot(t), "v1.30.0", target)
+		got := Precheck(c.Snapshot(t), nil, "v1.30.0", target)
 		if !got.Ready || !mentions(got.Differences, want) {
 			t.Errorf("want %q, got %+v", want, got)
 		}
@@ -80,7 +80,7 @@ func TestAnOrdinaryPodIsNotMentioned(t *testing.T) {
 		{NamespaceLabels: ambient, podYAML: podYAML{Annotations: enrolled}},
 		annotated(traffic + `excludeOutboundIPRanges: "10.0.0.0/8,192.0.2.1/32"`),
 	} {
-		got := Precheck(c.Snapshot(t), "v1.34.1", target)
+		got := Precheck(c.Snapshot(t), nil, "v1.34.1", target)
 		if !got.Ready || got.MeshPods != 1 || mentions(got.Differences, "shop/cart") {
 			t.Errorf("%+v gives %+v", c, got)
 		}
@@ -88,39 +88,8 @@ func TestAnOrdinaryPodIsNotMentioned(t *testing.T) {
 	for _, uid := range []string{"0", "101"} {
 		c := setup{Variables: `AMBIENT_ENABLED: "true", HOST_PROBE_UIDS: "101"`,
 			podYAML: podYAML{Spec: "hostNetwork: true, securityContext: {runAsUser: " + uid + "}"}}
-		if got := Precheck(c.Snapshot(t), "v1.34.1", target); mentions(got.Differences, "shop/cart") {
+		if got := Precheck(c.Snapshot(t), nil, "v1.34.1", target); mentions(got.Differences, "shop/cart") {
 			t.Errorf("a pod that may probe as uid %s gives %+v", uid, got)
-		}
-	}
-}
-
-func TestAnImageBesideIstiosIsWarnedOf(t *testing.T) {
-	for image, want := range map[string]bool{"old:2": true, "old:2@sha256:ab": true, "old:5000/cni": false} {
-		got := Precheck(setup{}.Snapshot(t), "v1.34.1", SwitchTarget{Image: image})
-		if mentions(got.Differences, "take a rollback for an upgrade") != want {
-			t.Errorf("%s gives %+v", image, got.Differences)
-		}
-	}
-}
-
-func TestTheCommandUsesTheToolThatInstalled(t *testing.T) {
-	const release = "meta.helm.sh/release-namespace: mesh, meta.helm.sh/release-name: "
-	pods := []*Pod{
-		decode[Pod](t, "metadata: {labels: {app.kubernetes.io/instance: umbrella}}"),
-		decode[Pod](t, "metadata: {labels: {app.kubernetes.io/instance: cni, k8s-app: istio-cni-node}}"),
-	}
-	for metadata, want := range map[string]string{
-		"annotations: {" + release + "umbrella}":                       "# The release umbrella has other pods",
-		"labels: {install.operator.istio.io/owning-resource: unknown}": "kubectl set image",
-		"annotations: {" + release + "cni}":                            "helm upgrade cni ./chart -n mesh --reset-then",
-		"annotations: {" + release + "'cni; reboot'}":                  "kubectl set image -n mesh daemonset/istio-cni-node",
-		"labels: {install.operator.istio.io/owning-resource: x}":       "istioctl install",
-		"labels: {helm.toolkit.fluxcd.io/name: x}":                     "# In Git",
-	} {
-		daemonSet := decode[DaemonSet](t, "metadata: {namespace: mesh, "+metadata+"}")
-		got := switchCommand(daemonSet, pods, target)
-		if !strings.HasPrefix(got, want) || !strings.HasSuffix(got, "=new:2") {
-			t.Errorf("%s gives %s", metadata, got)
 		}
 	}
 }

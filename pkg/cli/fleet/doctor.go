@@ -90,7 +90,9 @@ func writeFindings(p *cli.Page, findings []cluster.Folded) {
 			p.Row("", "Node: "+f.Nodes[0])
 		}
 		writePlaces(p, "Nodes", f.Nodes)
-		p.Row("", "Fix: "+f.Fix)
+		if !f.NeedsNoFix() {
+			p.Row("", "Fix: "+f.Fix)
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -15,7 +16,7 @@ func precheckCommand(g *globals) *cobra.Command {
 		Use:   "precheck",
 		Short: "Say what would differ after switching from Istio's CNI, and how to switch",
 		Long: "On a cluster that runs Istio's CNI, say what would differ after switching, for each setting and each\n" +
-			"pod, and print the command that switches. It reads the API server alone.",
+			"pod, and print the command for the next step. It asks the agents only whether they are ours.",
 		Example: "  " + program + " precheck --image registry.example/install-cni:0.2.0",
 	}
 	var target cluster.SwitchTarget
@@ -37,7 +38,12 @@ func precheckCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return cli.Result{}, err
 		}
-		result := cluster.Precheck(&s.snapshot, kubernetes, target)
+		// Without the right to port-forward, the DaemonSet alone says whether the cluster has switched.
+		answers, err := s.askAll(questionsFor(s.snapshot.Nodes, agentapi.Status))
+		if err != nil && !errors.Is(err, errForbidden) {
+			return cli.Result{}, err
+		}
+		result := cluster.Precheck(&s.snapshot, answers, kubernetes, target)
 		write := func(p *cli.Page) { writePrecheck(p, result) }
 		return cli.Result{Value: result, Write: write, Healthy: result.Ready}, nil
 	})
@@ -46,7 +52,9 @@ func precheckCommand(g *globals) *cobra.Command {
 func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 	if result.Image != "" {
 		p.Field("Runs now", result.Image)
+		p.Field("Switched", describeProgress(result))
 		p.Row("Mesh pods:", result.MeshPods)
+		p.Field("Back end", result.Backend+", with the command below")
 	}
 	section := func(title string, findings []cluster.Folded) {
 		if len(findings) > 0 {
@@ -55,16 +63,44 @@ func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 			writeFindings(p, findings)
 		}
 	}
-	section("WOULD DIFFER", result.Differences)
 	section("STANDS AGAINST SWITCHING", result.Blockers)
+	section("WOULD DIFFER", slices.DeleteFunc(slices.Clone(result.Differences), cluster.Folded.NeedsNoFix))
+	section("WOULD DIFFER, WITH NOTHING TO DO", slices.DeleteFunc(slices.Clone(result.Differences),
+		func(f cluster.Folded) bool { return !f.NeedsNoFix() }))
 	if result.Command == "" {
 		return
 	}
 	p.Gap()
-	if result.Ready {
-		p.Line("Nothing stands against switching. To switch:")
-	} else {
-		p.Line("Fix what stands against it first. Then, to switch:")
+	switch {
+	case !result.Ready:
+		p.Line("Fix what stands against it first.")
+	case result.Switched == cluster.Switched:
+		p.Line("This cluster has already switched. To check it, run %s doctor.", program)
+	default:
+		p.Line("Nothing stands against switching.")
 	}
+	p.Line("%s", describeCommand(result))
 	p.Line("  %s", result.Command)
+}
+
+func describeProgress(result cluster.PrecheckResult) string {
+	switch {
+	case result.Switched != cluster.PartlySwitched:
+		return string(result.Switched)
+	case len(result.SwitchedNodes) == 0:
+		return "partly: the DaemonSet already has our agent, but no node runs it yet"
+	}
+	return "partly: our agent already runs on " + firstFew(result.SwitchedNodes)
+}
+
+func describeCommand(result cluster.PrecheckResult) string {
+	switch {
+	case result.Trial:
+		return "To start a trial, in which a node switches only when you delete its agent's pod:"
+	case result.Switched == cluster.Switched:
+		return "To change its image:"
+	case result.Switched == cluster.PartlySwitched:
+		return "To end the trial, and switch the remaining nodes:"
+	}
+	return "To switch every node, in a rolling update:"
 }

@@ -23,8 +23,7 @@ func TestAHealthyCluster(t *testing.T) {
 	w.expect("status --all --node b -n shop", 0, "shop/db", "!shop/cart", "!agent-b")
 	w.expect("doctor", 0, "No problems found on 2 nodes.")
 	w.expect("report", 0, "shop/db b ambient captured 2026-01-02T12:00:00Z 0 exempt: all inbound", "No gap was seen")
-	w.expect("precheck --image new/cni:2", 0, "Runs now: old/install-cni:1", "HOUSE_RULE is not a setting",
-		"Nothing stands against", "kubectl set image -n istio-system daemonset/istio-cni-node install-cni=new/cni:2")
+	w.expect("precheck --image new/cni:2", 0, "Switched: partly: our agent already runs on a, b", "RollingUpdate")
 
 	var status cluster.Status
 	err := json.Unmarshal([]byte(w.expect("status -o json", 0)), &status)
@@ -145,6 +144,20 @@ func TestWhatStopsACommandIsNamed(t *testing.T) {
 	w.Forbid("configmaps")
 	w.expect("status", 0, "warning: could not read the ConfigMap istio-cni-config")
 	w.expect("precheck", 1, "STANDS AGAINST SWITCHING", "could not be read")
+}
+
+func TestPrecheckBesideIstiosAgents(t *testing.T) {
+	w := newWorld(t)
+	w.addNode("a", nil)
+	check := func() {
+		w.expect("precheck --image new/cni:2", 0, "Runs now: old/install-cni:1", "Switched: no", "Back end: nftables",
+			"HOUSE_RULE is not a setting", "!Fix: Nothing", "Nothing stands against", "To start a trial", "OnDelete",
+			"kubectl set image -n istio-system daemonset/istio-cni-node install-cni=new/cni:2")
+	}
+	check()
+	w.expect("precheck --image old/install-cni:2", 1, "Istio's own repository", "!Nothing stands against")
+	w.Forbid("portforward")
+	check()
 }
 
 func TestSPDYServesWhereWebSocketsAreRefused(t *testing.T) {
