@@ -89,7 +89,7 @@ type kernel interface {
 	// tryBackend returns why the kernel cannot hold the rules that this node's pods need most.
 	tryBackend(ctx context.Context) error
 	// istioBackend returns the flavour of iptables in which to hand the node back.
-	istioBackend(ctx context.Context) rules.Backend
+	istioFlavours(ctx context.Context) rules.Flavours
 }
 
 // ztunnel is what the agent needs of zds.Server.

@@ -19,6 +19,18 @@ const (
 	daemonSetPoll = time.Minute
 	// daemonSetRetry is the pause while the installer waits for a better answer.
 	daemonSetRetry = 2 * time.Second
+	// pollTimeout bounds the reads of one poll.
+	pollTimeout = 6 * time.Second
+
+	// leastGrace is the shortest time that Istio's chart has given the agent to stop.
+	leastGrace = 5 * time.Second
+	// longestAsk is two thirds of our own chart's grace period, and askPause the pause between the exit's reads.
+	longestAsk = 20 * time.Second
+	askPause   = 100 * time.Millisecond
+	// refusalHolds is how long a refusal must last. It leaves time to uninstall within leastGrace.
+	refusalHolds = 3 * time.Second
+	// deletionLag is how long an uninstall on a large cluster takes to delete all of the DaemonSet's pods.
+	deletionLag = 5 * time.Minute
 )
 
 // A daemonSetWatch holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
@@ -28,15 +40,18 @@ type daemonSetWatch struct {
 	cache   *kube.Cache
 	set     *settings.Settings
 	history *history.Log
+	host    atomic.Pointer[install.Host]
 
-	// exit and sawOwnPod belong to the polling goroutine, and after that has stopped to the exit.
-	exit      decide.ExitFacts
-	sawOwnPod bool
-	host      atomic.Pointer[install.Host]
+	// The rest belongs to the polling goroutine, and after that has stopped to the exit.
+	exit decide.ExitFacts
+	// couldRead says that the agent's role has once let it read the DaemonSet.
+	couldRead bool
 }
 
 // poll reads everything once, and returns when to do so again. At the signal the API server may be away.
 func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, pollTimeout)
+	defer cancel()
 	daemonSetErr := d.readDaemonSet(ctx)
 	node, nodeErr := d.api.Node(ctx)
 	if nodeErr == nil {
@@ -45,7 +60,7 @@ func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
 		d.host.Store(&install.Host{
 			Runtime:        node.Status.NodeInfo.ContainerRuntimeVersion,
-			ReadsDaemonSet: d.exit.Now.State != decide.Forbidden,
+			ReadsDaemonSet: d.exit.Now.State != decide.Forbidden && d.exit.Now.State != decide.Unreadable,
 		})
 	} else if d.installHost().Err != nil {
 		// An earlier answer is better than none, so only a first failure is passed on.
@@ -64,25 +79,68 @@ func (d *daemonSetWatch) installHost() install.Host {
 	return install.Host{Err: errors.New("the node has not been read yet")}
 }
 
-// readDaemonSet brings the exit's facts up to date. The error is why the DaemonSet could not be read.
+// awaitLastingAnswer reads the DaemonSet until the answer holds, for at most two thirds of the grace period.
+// The error is that of the last read.
+func (d *daemonSetWatch) awaitLastingAnswer(ctx context.Context) error {
+	deadline := time.Now().Add(min(d.gracePeriod()*2/3, longestAsk))
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	var refusedSince time.Time
+	for {
+		wasUnreadable, askedAt := d.exit.Now.State == decide.Unreadable, time.Now()
+		err := d.readDaemonSet(ctx)
+		state := d.exit.Now.State
+		switch {
+		case !state.IsRefusal():
+			refusedSince = time.Time{}
+		case refusedSince.IsZero() || wasUnreadable && state != decide.Unreadable:
+			refusedSince = askedAt
+		}
+		holds := err == nil && (!state.IsRefusal() || time.Since(refusedSince) >= refusalHolds)
+		// A read that the deadline cut short would wipe out the answer before it.
+		if holds || ctx.Err() != nil || time.Until(deadline) < 3*askPause {
+			return err
+		}
+		time.Sleep(askPause)
+	}
+}
+
+func (d *daemonSetWatch) ownPod() *kube.Pod { return d.cache.PodNamed(d.set.Namespace, d.set.PodName) }
+
+// gracePeriod is known only if somebody has deleted the agent's pod.
+func (d *daemonSetWatch) gracePeriod() time.Duration {
+	if pod := d.ownPod(); pod != nil && pod.DeletionGracePeriodSeconds != nil && *pod.DeletionGracePeriodSeconds > 0 {
+		return time.Duration(*pod.DeletionGracePeriodSeconds) * time.Second
+	}
+	return leastGrace
+}
+
+// readDaemonSet brings the exit's facts up to date. The error says why they are incomplete.
 func (d *daemonSetWatch) readDaemonSet(ctx context.Context) (err error) {
-	f := &d.exit
-	ownPod := d.cache.PodNamed(d.set.Namespace, d.set.PodName)
-	d.sawOwnPod = d.sawOwnPod || ownPod != nil
+	f, ownPod := &d.exit, d.ownPod()
 	f.Now, err = d.api.DaemonSet(ctx, d.set.Namespace, agentapi.DaemonSetName)
+	if f.Now.State == decide.Forbidden && !d.couldRead {
+		// A permission that the agent never had is no evidence, but the loss of the one behind its cache is.
+		var hasRole bool
+		if hasRole, err = d.api.HasRole(ctx, d.set.Namespace); hasRole || !d.cache.HasListed() {
+			f.Now.State = decide.Unreadable
+		}
+	}
+	if state := f.Now.State; state != decide.Unreachable && !state.IsRefusal() {
+		f.Earlier, d.couldRead = f.Now, true
+	}
 	if ownPod != nil {
 		d.learnOwnImage(ctx, ownPod)
+		f.OwnPod = decide.NotTerminating
 	}
 
-	// The pod is checked last, so that its deletion has had the longest to arrive.
-	switch {
-	case d.cache.PodNamed(d.set.Namespace, d.set.PodName) != nil && d.cache.HeardAllPods():
-		f.OwnPod = decide.Exists
-	case d.sawOwnPod:
-		f.OwnPod = decide.MayBeDeleted
-	}
-	if f.Now.State != decide.Unreachable && f.Now.State != decide.TokenRefused {
-		f.Earlier = f.Now
+	// The pod is checked last, so that its deletion has had the longest to arrive. If the watch has just died with
+	// the token, the deletion is taken to have come after that.
+	switch pod := d.ownPod(); {
+	case pod != nil && (pod.DeletionTimestamp != nil && d.cache.Connected() || d.cache.TokenDiedWithin(deletionLag)):
+		f.OwnPod = decide.Terminating
+	case f.OwnPod == decide.Terminating:
+		f.OwnPod = decide.NotTerminating
 	}
 	return err
 }

@@ -14,11 +14,11 @@ import (
 )
 
 const (
-	// askTimeout is short, since Istio's chart has given the agent as little as 5 s to stop.
-	askTimeout = 1500 * time.Millisecond
-	// leaveTimeout is within the 30 s of our own chart.
+	// leaveTimeout bounds the work that follows the choice of a departure.
 	leaveTimeout = 20 * time.Second
-	drainTimeout = 3 * time.Second
+	// lastUntaintTimeout is short, since Istio's chart has given the agent as little as 5 s to stop.
+	lastUntaintTimeout = 1500 * time.Millisecond
+	drainTimeout       = 3 * time.Second
 )
 
 // leave stays, hands the node back or uninstalls. The plugin and ztunnel are served for as long as they may be.
@@ -31,15 +31,15 @@ func (l *lifecycle) leave() error {
 	}
 	l.phase.set(phaseLeaving)
 
-	ctx, cancel := context.WithTimeout(l.background.ctx, leaveTimeout)
-	defer cancel()
 	var saving sync.WaitGroup
 	defer saving.Wait()
 	if l.phase.getSocket() != nil && !l.otherAgentHasNode() {
 		// This starts at once, since an uninstall is about to take the agent's role away.
-		saving.Go(func() { l.reporter.finishHistory(ctx) })
+		saving.Go(func() { l.reporter.finishHistory(l.background.ctx) })
 	}
-	departure, why := l.chooseDeparture(ctx)
+	departure, why := l.chooseDeparture(l.background.ctx)
+	ctx, cancel := context.WithTimeout(l.background.ctx, leaveTimeout)
+	defer cancel()
 	if departure != decide.Stay {
 		// This starts at once, since an uninstall is about to take the agent's role away. The rest does not wait for it.
 		var untainting sync.WaitGroup
@@ -68,10 +68,11 @@ func (l *lifecycle) leave() error {
 }
 
 func (l *lifecycle) chooseDeparture(ctx context.Context) (departure decide.Departure, why string) {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	if err := l.daemonSet.readDaemonSet(ctx); err != nil {
-		l.log.Warn("cannot read the DaemonSet, so going by its last known state", "error", err)
+	// No answer matters to an agent that another has displaced.
+	if !l.otherAgentHasNode() {
+		if err := l.daemonSet.awaitLastingAnswer(ctx); err != nil {
+			l.log.Warn("cannot read the DaemonSet, so going by its last known state", "error", err)
+		}
 	}
 	facts := l.daemonSet.exit
 	facts.AlwaysUninstall, facts.Displaced = l.set.AlwaysUninstall, l.otherAgentHasNode()
@@ -83,15 +84,16 @@ func (l *lifecycle) handBack(ctx context.Context, keepsProbeRule bool) error {
 	began := time.Now()
 	// An ADD from now on would be written in our own form.
 	l.pluginServer.stop()
-	flavour := l.kernel.istioBackend(ctx)
+	flavours := l.kernel.istioFlavours(ctx)
 
 	configErr := l.installer.HandBack()
 	var host errgroup.Group
 	if keepsProbeRule {
-		host.Go(func() error { return l.probes.HandBack(ctx, flavour) })
+		host.Go(func() error { return l.probes.HandBack(ctx, flavours) })
 	}
-	err := errors.Join(configErr, l.reconciler.handBack(ctx, flavour), host.Wait())
-	l.log.Info("handed the node back", "backend", flavour, "took", time.Since(began).Round(time.Millisecond))
+	err := errors.Join(configErr, l.reconciler.handBack(ctx, flavours), host.Wait())
+	l.log.Info("handed the node back", "backend", flavours.IPv4, "ipv6Backend", flavours.IPv6,
+		"took", time.Since(began).Round(time.Millisecond))
 	l.reporter.flushEvents(ctx)
 	return err
 }

@@ -52,7 +52,10 @@ func (n *fakeNode) kernelOf(id netns.ID) *fakeKernel {
 func (n *fakeNode) forPod(ns *netns.NS, _ func()) sandbox.Kernel { return n.kernelOf(ns.ID) }
 func (n *fakeNode) watch(context.Context)                        {}
 func (n *fakeNode) tryBackend(context.Context) error             { return nil }
-func (n *fakeNode) istioBackend(context.Context) rules.Backend   { return rules.IptablesNft }
+
+func (n *fakeNode) istioFlavours(context.Context) rules.Flavours {
+	return rules.Flavours{IPv4: rules.IptablesNft, IPv6: rules.IptablesNft}
+}
 
 // serves returns the container id of the sandbox that both ztunnel and the probe rule have, or "".
 func (n *fakeNode) serves() string {
@@ -113,8 +116,8 @@ func (k *fakeKernel) Remove(ctx context.Context) error {
 	return err
 }
 
-func (k *fakeKernel) HandBack(_ context.Context, flavour rules.Backend, _ rules.Capture) error {
-	k.handedBackTo = flavour
+func (k *fakeKernel) HandBack(_ context.Context, flavours rules.Flavours, _ rules.Capture) error {
+	k.handedBackTo = flavours.IPv4
 	return nil
 }
 
@@ -199,7 +202,7 @@ func (f *fakeHostRule) Apply(context.Context) (rules.Drift, error) {
 	return rules.InPlace, nil
 }
 
-func (f *fakeHostRule) HandBack(context.Context, rules.Backend) error {
+func (f *fakeHostRule) HandBack(context.Context, rules.Flavours) error {
 	f.handedBack.Store(true)
 	return nil
 }

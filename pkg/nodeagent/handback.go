@@ -17,13 +17,13 @@ const leaversAtOnce = 16
 
 // handBack moves each pod's rules to that flavour of iptables, under Istio's names. Ambient pods go first: Istio
 // must be able to remove their rules, while a sidecar's last as long as its pod in any form.
-func (r *reconciler) handBack(ctx context.Context, flavour rules.Backend) error {
+func (r *reconciler) handBack(ctx context.Context, flavours rules.Flavours) error {
 	move := func(p *pod, plan plan) error {
 		if plan.Mode == mesh.Ambient {
 			// Istio may release the pod, and the record would then mislead an agent of ours that came back.
 			r.sandboxes.Records.Remove(p.uid)
 		}
-		return p.slot.Current().Kernel.HandBack(ctx, flavour, plan.Capture)
+		return p.slot.Current().Kernel.HandBack(ctx, flavours, plan.Capture)
 	}
 	// These were leaving the mesh as the signal came.
 	remove := func(p *pod, _ plan) error { return r.removeRules(ctx, p) }

@@ -120,8 +120,6 @@ func (m *machine) tryBackend(ctx context.Context) error {
 	return fmt.Errorf("the node cannot capture pods with %s: %w", m.Backend, err)
 }
 
-func (m *machine) istioBackend(ctx context.Context) rules.Backend {
-	iptables := rules.Preference{Native: new(false), Flavour: m.set.Backend.Flavour}
-	flavour, _ := redirect.Choose(ctx, iptables, cmp.Or(m.Host, m.own))
-	return flavour
+func (m *machine) istioFlavours(ctx context.Context) rules.Flavours {
+	return redirect.IstioFlavours(ctx, m.set.Backend, cmp.Or(m.Host, m.own))
 }

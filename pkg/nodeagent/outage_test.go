@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/nodeagent/kube/kubetest"
 	"istio-cni/pkg/nodeagent/nri"
 	"istio-cni/pkg/rules"
@@ -58,36 +57,6 @@ func TestAPodThatAStaleCacheLeftOutHasAGap(t *testing.T) {
 			if got := r.ask(agentapi.Report).History.Pods[0].Gaps; len(got) != gaps {
 				t.Errorf("the gaps are %+v", got)
 			}
-		})
-	}
-}
-
-func TestAWatchThatEndsAfterTheTokenHasDiedHidesNoUninstall(t *testing.T) {
-	for name, c := range map[string]struct {
-		podDeleted bool
-		want       decide.Departure
-	}{"the account was deleted": {false, decide.Uninstall}, "the pod was force-deleted": {true, decide.Stay}} {
-		t.Run(name, func(t *testing.T) {
-			r := newRig(t)
-			r.putPod("", nil)
-			set := *r.set
-			set.Namespace, set.PodName = "shop", "cart"
-			r.cluster.Put("/apis/apps/v1/namespaces/shop/daemonsets/istio-cni-node", object{})
-			successor := &daemonSetWatch{api: r.api, cache: r.cache, set: &set}
-			must(t, successor.readDaemonSet(t.Context()))
-
-			cache := r.cache
-			if c.podDeleted {
-				r.cluster.Put(podPath, nil)
-				kubetest.Eventually(t, "the pod has gone", func() bool { return cache.Pod(podUID) == nil })
-			}
-			r.loseServer(http.StatusUnauthorized)
-			kubetest.Eventually(t, "the refusal is known", cache.HeardAllPods)
-			kubetest.Eventually(t, "the departure is right", func() bool {
-				must(t, successor.readDaemonSet(t.Context()))
-				got, _ := decide.Exit(successor.exit)
-				return got == c.want
-			})
 		})
 	}
 }

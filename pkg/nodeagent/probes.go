@@ -18,7 +18,7 @@ type hostRule interface {
 	InKernel(context.Context) ([]netip.Addr, error)
 	Empty() bool
 	Apply(context.Context) (rules.Drift, error)
-	HandBack(ctx context.Context, flavour rules.Backend) error
+	HandBack(ctx context.Context, flavours rules.Flavours) error
 	Remove(context.Context) error
 	Dump(context.Context) (string, error)
 	BehindBranchENI([]netip.Addr) ([]netip.Addr, error)

@@ -65,7 +65,7 @@ func (l *lifecycle) untaintOnLeaving(ctx context.Context) {
 	if l.set.Untaint == settings.Off {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	ctx, cancel := context.WithTimeout(ctx, lastUntaintTimeout)
 	defer cancel()
 	found, err := l.api.Untaint(ctx, settings.OwnTaints(l.set.UntaintKey))
 	switch {

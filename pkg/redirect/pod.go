@@ -7,7 +7,6 @@ package redirect
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 
@@ -34,6 +33,8 @@ type Pod struct {
 	watch   netfilter.Watch
 	watched bool
 	target  netfilter.Target
+	// crossIPv6 is as in netfilter.Config.
+	crossIPv6 bool
 
 	// feed reports changes to links, addresses and routes. Until it does, network is up to date if
 	// networkKnown is set, and the routing is right if routed is.
@@ -107,18 +108,20 @@ func (p *Pod) Remove(ctx context.Context) error {
 	return err
 }
 
-// HandBack moves the rules to that flavour of iptables, under the names, routing table and priority that Istio removes.
-func (p *Pod) HandBack(ctx context.Context, flavour rules.Backend, c rules.Capture) error {
-	if flavour == rules.Nftables {
-		return errors.New("only iptables can be handed back to Istio")
-	}
-	p.Backend = flavour
+// HandBack moves the rules to those flavours of iptables, under the names, routing table and priority that
+// Istio removes.
+func (p *Pod) HandBack(ctx context.Context, flavours rules.Flavours, c rules.Capture) error {
+	p.Backend = flavours.IPv4
+	// Istio never touches a sidecar's rules again, so they can stay together.
+	p.crossIPv6 = c.Ambient != nil && flavours.IPv6 != flavours.IPv4
 	_, err := p.sync(ctx, c, netfilter.Apply, routing.Istios)
 	return err
 }
 
 func (p *Pod) configure() {
-	p.syncer.Configure(netfilter.Config{NS: p.NS, Scope: rules.InPod, Backend: p.Backend, Protect: p.Protect})
+	p.syncer.Configure(netfilter.Config{
+		NS: p.NS, Scope: rules.InPod, Backend: p.Backend, CrossIPv6: p.crossIPv6, Protect: p.Protect,
+	})
 }
 
 func (p *Pod) sync(

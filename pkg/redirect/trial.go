@@ -104,6 +104,28 @@ func flavourOf(ctx context.Context, host *netns.NS) (rules.Backend, string) {
 	return rules.IptablesNft, "the node has no legacy iptables rules"
 }
 
+// IstioFlavours foresees where Istio's agent will look for its rules on the node whose namespace is host. Unlike us
+// it takes the legacy flavour for any table at all, such as the empty one that its own start leaves, and it
+// chooses for each family.
+func IstioFlavours(ctx context.Context, p rules.Preference, host *netns.NS) rules.Flavours {
+	if forced, _ := choose(rules.Preference{Native: new(false), Flavour: p.Flavour}, nil); forced != "" {
+		return rules.Flavours{IPv4: forced, IPv6: forced}
+	}
+	nftWorks := ipt.NftWorks(ctx, host) == nil
+	of := func(f rules.Family) rules.Backend {
+		var hasLegacy bool
+		_ = host.Do(func() error {
+			hasLegacy = ipt.HasLegacyTable(f)
+			return nil
+		})
+		if hasLegacy || !nftWorks {
+			return rules.IptablesLegacy
+		}
+		return rules.IptablesNft
+	}
+	return rules.Flavours{IPv4: of(rules.IPv4), IPv6: of(rules.IPv6)}
+}
+
 // TryProtection returns nil if Pod.Protect works on this kernel and back end, and otherwise why not.
 func TryProtection(ctx context.Context, b rules.Backend) error {
 	if b != rules.Nftables {

@@ -12,6 +12,9 @@ const (
 	IptablesLegacy Backend = "iptables-legacy"
 )
 
+// Flavours names the back end, IptablesNft or IptablesLegacy, of each address family.
+type Flavours struct{ IPv4, IPv6 Backend }
+
 // Preference is what the operator asked for. The zero value leaves the choice to Choose.
 type Preference struct {
 	Native *bool `json:"native_nftables,omitempty"`

@@ -22,7 +22,7 @@ type Kernel interface {
 	Apply(context.Context, rules.Capture) (rules.Drift, error)
 	Check(context.Context, rules.Capture) (rules.Drift, error)
 	Captures(context.Context, rules.Capture) (bool, error)
-	HandBack(context.Context, rules.Backend, rules.Capture) error
+	HandBack(context.Context, rules.Flavours, rules.Capture) error
 	Remove(context.Context) error
 	Addresses() ([]netip.Addr, error)
 	HasAmbientRouting() (bool, error)

@@ -102,7 +102,7 @@ func BenchmarkHandBackOf110Pods(b *testing.B) {
 			for i := range workers {
 				running.Go(func() {
 					for pod := range pods {
-						failures[i] = errors.Join(failures[i], pod.HandBack(b.Context(), pod.Backend, c))
+						failures[i] = errors.Join(failures[i], pod.HandBack(b.Context(), inBothFamilies(pod.Backend), c))
 					}
 				})
 			}

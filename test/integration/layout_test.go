@@ -36,6 +36,10 @@ func waysBack() map[string][2]string {
 	return ways
 }
 
+func inBothFamilies(flavour rules.Backend) rules.Flavours {
+	return rules.Flavours{IPv4: flavour, IPv6: flavour}
+}
+
 func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
 	subtests(t, waysBack(), func(t *testing.T, n *Node, way [2]string) {
 		s, host := probedSubject(t, n, kernelBackends[way[0]])
@@ -45,8 +49,8 @@ func TestIstioCanReleaseWhatWeHandBack(t *testing.T) {
 
 		traffic := watchTraffic(t, s.Pod, Ambient)
 		s.kernel.Backend = kernelBackends[way[1]]
-		Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
-		Must(t, host.HandBack(t.Context(), s.kernel.Backend))
+		Must(t, s.kernel.HandBack(t.Context(), inBothFamilies(s.kernel.Backend), s.capture))
+		Must(t, host.HandBack(t.Context(), inBothFamilies(s.kernel.Backend)))
 		s.kernel.Close()
 		host.Close()
 		traffic.end()
@@ -72,7 +76,7 @@ func TestAPodThatWasHandedBackIsTakenAgainAsCaptured(t *testing.T) {
 		if backend == rules.Nftables {
 			s.kernel.Backend = rules.IptablesNft
 		}
-		Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
+		Must(t, s.kernel.HandBack(t.Context(), inBothFamilies(s.kernel.Backend), s.capture))
 		s.expectCaptured()
 
 		s.kernel.Close()
@@ -89,7 +93,7 @@ func TestHandingBackSparesATableThatThePodUses(t *testing.T) {
 	s.routeBySource(100)
 	s.apply(rules.Missing)
 	s.kernel.Backend = rules.IptablesNft
-	Must(t, s.kernel.HandBack(t.Context(), s.kernel.Backend, s.capture))
+	Must(t, s.kernel.HandBack(t.Context(), inBothFamilies(s.kernel.Backend), s.capture))
 	s.expectCaptured()
 	s.expectRoutedBySource()
 }

@@ -64,15 +64,18 @@ func TestAnEvictionByATaintUninstallsUnlessItIsTolerated(t *testing.T) {
 	})
 }
 
-// Both end the agent's token. What became of its own pod tells them apart.
-func TestAForceDeleteIsNoUninstall(t *testing.T) {
-	cases := map[string]bool{"force-deleted pod": true, "helm uninstall": false}
-	subtests(t, cases, func(t *testing.T, n *Node, forced bool) {
+// All of these end the agent's token. What became of its own pod tells them apart.
+func TestADeadTokenIsAnUninstallOnlyIfThePodIsTerminating(t *testing.T) {
+	const uninstall = "?gracePeriodSeconds=30"
+	cases := map[string]string{
+		"force-deleted pod": "?gracePeriodSeconds=0", "helm uninstall": uninstall, "a new account, and a shutdown": "",
+	}
+	subtests(t, cases, func(t *testing.T, n *Node, deletion string) {
 		ownPod, inPod := n.AgentPod(ourImage)
 		agent := n.StartAgent(inPod)
 		token := Read(n.Root + "/run/secrets/kubernetes.io/serviceaccount/token")
-		if forced {
-			n.API(t, "DELETE", ownPod+"?gracePeriodSeconds=0", nil)
+		if deletion != "" {
+			n.API(t, "DELETE", ownPod+deletion, nil)
 		}
 		n.API(t, "DELETE", "/api/v1/namespaces/"+n.System+"/serviceaccounts/istio-cni", nil)
 		Eventually(t, 2*afterSweep, func() error {
@@ -80,7 +83,7 @@ func TestAForceDeleteIsNoUninstall(t *testing.T) {
 			return contains(out.Stderr, "Unauthorized")
 		})
 		agent.Stop()
-		Must(t, Expect((n.Installed() == nil) == forced, "the conflist is %s", Read(n.Conflist)))
+		Must(t, Expect((n.Installed() != nil) == (deletion == uninstall), "the conflist is %s", Read(n.Conflist)))
 	})
 }
 

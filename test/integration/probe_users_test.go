@@ -84,7 +84,7 @@ func TestTheProbeRuleIsHandedBackForEveryUser(t *testing.T) {
 		if backend == rules.Nftables {
 			flavour = rules.IptablesNft
 		}
-		Must(t, host.HandBack(t.Context(), flavour))
+		Must(t, host.HandBack(t.Context(), inBothFamilies(flavour)))
 		Must(t, passesZtunnel(s.Pod, map[int]bool{0: true, 101: true}))
 	})
 }

@@ -26,10 +26,19 @@ const (
 	Deleting
 	Deselected
 	Evicted
+	// Forbidden says that the agent has lost a permission that it had.
 	Forbidden
+	// Unreadable says that its role never let it read the DaemonSet, as with istioctl and sidecars only.
+	Unreadable
 	// TokenRefused follows the deletion of the service account, and also that of the agent's pod.
 	TokenRefused
 )
+
+// IsRefusal reports an answer that counts only if it lasts. An API server that has just started refuses everybody for
+// a moment, and an uninstall takes the role away a moment after it has deleted the DaemonSet.
+func (s DaemonSetState) IsRefusal() bool {
+	return s == Forbidden || s == Unreadable || s == TokenRefused
+}
 
 // OwnPod is what the agent's watch has seen of its own pod.
 type OwnPod uint8
@@ -37,10 +46,10 @@ type OwnPod uint8
 // What became of the pod.
 const (
 	NeverSeen OwnPod = iota
-	// Exists includes a pod that is terminating.
-	Exists
-	// MayBeDeleted is a pod that the watch saw go, or lost sight of.
-	MayBeDeleted
+	// Terminating is a pod that is being deleted gracefully, so that its token is still bound to something.
+	Terminating
+	// NotTerminating is any other: one that nobody has deleted, one that was force-deleted, or one out of sight.
+	NotTerminating
 )
 
 // ExitFacts are what the agent knows when it is told to stop.
@@ -70,10 +79,10 @@ const (
 // Exit uninstalls only on evidence. In doubt the plugin stays, where it fails closed.
 func Exit(f ExitFacts) (departure Departure, why string) {
 	daemonSet := f.Now
-	// An agent whose token never worked has had no chance to see its pod.
-	neverHeard := f.OwnPod == NeverSeen && f.Earlier.State == Unreachable
-	forceDeleted := daemonSet.State == TokenRefused && (f.OwnPod == MayBeDeleted || neverHeard)
-	if daemonSet.State == Unreachable || forceDeleted {
+	// A token also dies by a force-delete, and when its service account is made anew. Only an uninstall deletes the
+	// pod gracefully as well. Without POD_NAME there is no pod to go by, but then the token must have worked once.
+	accountIsGone := f.OwnPod == Terminating || f.OwnPod == NeverSeen && f.Earlier.State != Unreachable
+	if daemonSet.State == Unreachable || daemonSet.State == TokenRefused && !accountIsGone {
 		daemonSet = f.Earlier
 	}
 	whyNoSuccessor := map[DaemonSetState]string{
@@ -81,7 +90,7 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 		Deleting:     "the DaemonSet is being deleted",
 		Deselected:   "the DaemonSet no longer selects this node",
 		Evicted:      "the node has a taint that the DaemonSet does not tolerate",
-		Forbidden:    "the DaemonSet may not be read",
+		Forbidden:    "the agent has lost its permissions",
 		TokenRefused: "the agent's service account is gone",
 	}[daemonSet.State]
 
@@ -95,6 +104,8 @@ func Exit(f ExitFacts) (departure Departure, why string) {
 		return HandBack, fmt.Sprintf("the DaemonSet now runs %s, and this agent is from %s", next, own)
 	case f.AlwaysUninstall:
 		return Uninstall, "AMBIENT_DISABLE_SAFE_UPGRADE is true"
+	case daemonSet.State != RunsHere:
+		return Stay, "nothing shows that the DaemonSet has gone"
 	}
 	return Stay, "another agent will follow"
 }

@@ -103,7 +103,10 @@ func (c *Client) Busy() bool {
 func do(ctx context.Context, req *rest.Request) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	result := req.Do(ctx)
+	return answer(req.Do(ctx))
+}
+
+func answer(result rest.Result) ([]byte, error) {
 	// Unlike Raw's, this error has the server's own words.
 	if err := result.Error(); err != nil {
 		return nil, err
@@ -112,7 +115,14 @@ func do(ctx context.Context, req *rest.Request) ([]byte, error) {
 }
 
 func get(ctx context.Context, req *rest.Request, into any) error {
-	data, err := do(ctx, req)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	return getPatiently(ctx, req, into)
+}
+
+// getPatiently waits for as long as ctx allows, which must have a deadline.
+func getPatiently(ctx context.Context, req *rest.Request, into any) error {
+	data, err := answer(req.Do(ctx))
 	if err != nil {
 		return err
 	}

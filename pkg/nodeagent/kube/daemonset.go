@@ -44,11 +44,12 @@ type nodeRequirement struct {
 	Values        []string
 }
 
-// DaemonSet says what the agent's DaemonSet means for this node. The error is why it is Unreachable.
+// DaemonSet says what the agent's DaemonSet means for this node. It waits for as long as ctx allows. An error
+// says why it is Unreachable, or why nothing shows whether it would still run here.
 func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.DaemonSet, error) {
 	var ds daemonSet
 	req := c.rest.Get().AbsPath("/apis/apps/v1").Namespace(namespace).Resource("daemonsets").Name(name)
-	err := get(ctx, req, &ds)
+	err := getPatiently(ctx, req, &ds)
 	switch {
 	case apierrors.IsNotFound(err):
 		return decide.DaemonSet{State: decide.Gone}, nil
@@ -63,20 +64,29 @@ func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.
 	}
 
 	spec := ds.Spec.Template.Spec
-	answer := decide.DaemonSet{State: decide.RunsHere, Image: spec.image()}
-	answer.Generation = ds.Metadata.Annotations["deprecated.daemonset.template.generation"]
-	node, err := c.Node(ctx)
-	if err != nil {
+	verdict := decide.DaemonSet{State: decide.RunsHere, Image: spec.image()}
+	verdict.Generation = ds.Metadata.Annotations["deprecated.daemonset.template.generation"]
+	node := &Node{}
+	switch err := getPatiently(ctx, c.rest.Get().Resource("nodes").Name(c.node), node); {
+	case apierrors.IsForbidden(err) || apierrors.IsNotFound(err):
 		// Nothing shows that it would not run here.
-		return answer, nil
-	}
-	switch {
+	case err != nil:
+		return verdict, err
 	case !spec.selects(node):
-		answer.State = decide.Deselected
+		verdict.State = decide.Deselected
 	case spec.isEvictedFrom(node):
-		answer.State = decide.Evicted
+		verdict.State = decide.Evicted
 	}
-	return answer, nil
+	return verdict, nil
+}
+
+// HasRole reports whether the agent may read a namespace, as every role of its allows. It waits as DaemonSet does.
+func (c *Client) HasRole(ctx context.Context, namespace string) (bool, error) {
+	_, err := answer(c.rest.Get().Resource("namespaces").Name(namespace).Do(ctx))
+	if apierrors.IsForbidden(err) {
+		return false, nil
+	}
+	return true, err
 }
 
 // AgentImage reads the image that one of the DaemonSet's pods runs the agent from.

@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"log/slog"
 	"net/http"
@@ -23,8 +24,8 @@ const (
 	listTimeout = 2 * time.Minute
 	// watchTimeout is longer than any that the reflector asks the server for.
 	watchTimeout = 11 * time.Minute
-	// atOnce is how soon the reflector asks again, after a watch that the server has ended.
-	atOnce = time.Second
+	// clockSlack allows for a server whose clock runs faster than ours.
+	clockSlack = 500 * time.Millisecond
 )
 
 // A feed lists and watches one resource for client-go's reflector. It decodes one object at a time
@@ -38,16 +39,15 @@ type feed[T object] struct {
 	decode func([]byte) (T, error)
 	store  *store[T]
 
-	// ended is when the last watch ended.
-	ended atomic.Pointer[time.Time]
-	// outlivedToken says that the last watch was still open when our token died.
-	outlivedToken atomic.Bool
+	// tokenDied is when the server refused to renew a watch that had missed nothing. It is nil while a watch is open.
+	tokenDied atomic.Pointer[time.Time]
 }
 
 // run keeps the store current until ctx is done.
 func (f *feed[T]) run(ctx context.Context) {
-	// client-go's own pauses grow to a minute, in which a labelled pod would stay uncaptured.
-	backoff := &wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 10, Cap: 4 * time.Second}
+	// client-go's own pauses grow to a minute, in which a labelled pod would stay uncaptured. These grow from
+	// 0.5-2 s to 2-8 s. The jitter is wide because every agent lists after an outage.
+	backoff := &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Jitter: 3, Steps: 10, Cap: 2 * time.Second}
 	var example T
 	source := cache.ToListWatcherWithWatchListSemantics(
 		&cache.ListWatch{ListWithContextFunc: f.list, WatchFuncWithContext: f.watch}, f)
@@ -60,11 +60,7 @@ func (f *feed[T]) IsWatchListSemanticsUnSupported() bool { return true }
 
 func (f *feed[T]) open(ctx context.Context, options metav1.ListOptions) (io.ReadCloser, error) {
 	options.FieldSelector = f.fieldSelector
-	body, err := f.client.Get().Resource(f.resource).VersionedParams(&options, metav1.ParameterCodec).Stream(ctx)
-	if ended := f.ended.Load(); apierrors.IsUnauthorized(err) && ended != nil && time.Since(*ended) < atOnce {
-		f.outlivedToken.Store(true)
-	}
-	return body, err
+	return f.client.Get().Resource(f.resource).VersionedParams(&options, metav1.ParameterCodec).Stream(ctx)
 }
 
 // object never fails, so that one odd object spoils no other.
@@ -79,7 +75,13 @@ func (f *feed[T]) object(data []byte) T {
 func (f *feed[T]) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	f.store.listAsked()
+	if f.store.hasListed() {
+		// After a restore of etcd, the server cannot serve a list from the last version that we saw.
+		options.ResourceVersion = ""
+	}
+	if options.Continue == "" {
+		f.store.listAsked()
+	}
 	body, err := f.open(ctx, options)
 	if err != nil {
 		return nil, err
@@ -131,25 +133,35 @@ func (f *feed[T]) readItems(decoder *json.Decoder) (items []runtime.Object, err 
 	return items, err
 }
 
+// watch resumes only after a watch that has run for its whole time. Otherwise it has the reflector list afresh:
+// etcd may have been restored meanwhile, and a watch from a version that is yet to come stays silent.
 func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	if f.store.mustList() {
+		return nil, apierrors.NewResourceExpired("the connection was lost")
+	}
 	ctx, cancel := context.WithTimeout(ctx, watchTimeout)
 	options.Watch = true
+	due := time.Now().Add(time.Duration(*options.TimeoutSeconds)*time.Second - clockSlack)
 	body, err := f.open(ctx, options)
 	if err != nil {
 		cancel()
-		f.store.watchClosed()
+		if apierrors.IsUnauthorized(err) {
+			f.tokenDied.Store(new(time.Now()))
+		}
+		// A list would only add to the load of a busy server.
+		f.store.watchClosed(!apierrors.IsTooManyRequests(err))
 		return nil, err
 	}
 	f.store.watchOpened()
-	f.outlivedToken.Store(false)
-	stop := func() {
-		f.ended.Store(new(time.Now()))
-		f.store.watchClosed()
+	f.tokenDied.Store(nil)
+	stream := &events[T]{feed: f, decoder: json.NewDecoder(body)}
+	stream.stop = func() {
+		f.store.watchClosed(!stream.endedCleanly.Load() || time.Now().Before(due))
 		cancel()
 		_ = body.Close()
 	}
 	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, "GET", "ClientWatchDecoding")
-	return watch.NewStreamWatcher(&events[T]{f, json.NewDecoder(body), stop}, reporter), nil
+	return watch.NewStreamWatcher(stream, reporter), nil
 }
 
 // events is the watch.Decoder of one connection.
@@ -157,6 +169,8 @@ type events[T object] struct {
 	feed    *feed[T]
 	decoder *json.Decoder
 	stop    func()
+	// endedCleanly says that the server has ended the stream.
+	endedCleanly atomic.Bool
 }
 
 func (e *events[T]) Close() { e.stop() }
@@ -167,6 +181,7 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 		Object json.RawMessage
 	}
 	if err := e.decoder.Decode(&event); err != nil {
+		e.endedCleanly.Store(errors.Is(err, io.EOF))
 		return "", nil, err
 	}
 	if event.Type == watch.Error {

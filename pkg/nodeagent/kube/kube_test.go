@@ -10,7 +10,10 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
 	"istio-cni/pkg/nodeagent/decide"
@@ -131,6 +134,46 @@ func TestAWatchThatIsBehindCannotUndoADirectRead(t *testing.T) {
 	// The answer to an earlier read must not bring it back.
 	s.learn(version("10"))
 	expect(nil, "none")
+}
+
+func TestAfterALostConnectionLowerVersionsCount(t *testing.T) {
+	s := newStore(func(_, _ *Namespace) {})
+	version := func(name, v string) *Namespace {
+		return &Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, ResourceVersion: v}}
+	}
+	_ = s.Replace([]any{version("shop", "300")}, "300")
+	s.learn(version("undone", "301"))
+	s.watchClosed(true)
+	if s.learn(version("shop", "7")); s.named("", "shop").ResourceVersion != "7" {
+		t.Error("a direct read from a restored etcd is thrown away")
+	}
+	s.listAsked()
+	if _ = s.Replace([]any{version("shop", "8")}, "8"); len(s.all()) != 1 || s.mustList() {
+		t.Errorf("after the list the store has %v", s.all())
+	}
+}
+
+func TestOnlyAWatchThatHasRunItsTimeIsResumed(t *testing.T) {
+	for name, cut := range map[string]bool{"it ran its time": false, "it was cut": true} {
+		t.Run(name, func(t *testing.T) {
+			server, client := connect(t)
+			cache := client.NewCache(quiet, nil, func(string, Change) {})
+			options := metav1.ListOptions{TimeoutSeconds: new(int64(2))}
+			first, err := cache.pods.watch(t.Context(), options)
+			if err != nil {
+				t.Fatal(err)
+			}
+			server.BreakWatches(cut)
+			<-first.ResultChan()
+
+			server.AnswerReads(http.StatusUnauthorized)
+			_, err = cache.pods.watch(t.Context(), options)
+			// A cut watch may have missed a deletion while the token was still good.
+			if apierrors.IsResourceExpired(err) != cut || cache.TokenDiedWithin(time.Minute) == cut {
+				t.Errorf("the next watch gives %v", err)
+			}
+		})
+	}
 }
 
 func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {

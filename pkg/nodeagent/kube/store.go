@@ -10,12 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 )
 
-const (
-	// catchUp is how long a resumed watch is given to deliver what it missed.
-	catchUp = time.Second
-	// aheadLimit is how long an object that was read directly can outrank a list that lacks it.
-	aheadLimit = time.Minute
-)
+// catchUp is how long a resumed watch is given to deliver what it missed.
+const catchUp = time.Second
 
 // An object is a *Pod or a *Namespace.
 type object interface {
@@ -43,6 +39,8 @@ type store[T object] struct {
 	// freshFrom is when the store can be trusted from. It is zero while no watch is connected.
 	freshFrom  time.Time
 	justListed bool
+	// lost says that the connection has been lost since the last list, so that versions may have gone back.
+	lost bool
 	// askedAt is when the last list was asked for, and listedAt the same for the last one that is in the store.
 	askedAt, listedAt time.Time
 }
@@ -138,12 +136,12 @@ func (s *store[T]) Replace(items []any, version string) error {
 			}
 		}
 		for key, item := range listed {
-			// The limit is for a cluster that was restored from a backup, whose versions go back.
-			if !s.isAheadOf(key, version) || time.Since(s.ahead[key]) > aheadLimit {
+			// A list outranks all that was read before it, even if a restore of etcd has given it a lower version.
+			if !s.isAheadOf(key, version) || s.ahead[key].Before(s.askedAt) {
 				changes = append(changes, s.set(key, item)...)
 			}
 		}
-		s.version, s.justListed, s.listedAt = version, true, s.askedAt
+		s.version, s.justListed, s.lost, s.listedAt = version, true, false, s.askedAt
 		return changes
 	})
 	if !s.hasListed() {
@@ -153,11 +151,11 @@ func (s *store[T]) Replace(items []any, version string) error {
 }
 
 // learn takes in an object that was read directly. If the watch has passed its version, the store
-// knows better: the object may have been deleted since.
+// knows better: the object may have been deleted since. After a lost connection, versions prove nothing.
 func (s *store[T]) learn(o T) {
 	s.edit(func() []change[T] {
 		key, version := keyOf(o), o.GetResourceVersion()
-		if !newer(version, s.version) || s.isAheadOf(key, version) {
+		if !s.lost && (!newer(version, s.version) || s.isAheadOf(key, version)) {
 			return nil
 		}
 		changes := s.set(key, o)
@@ -197,10 +195,16 @@ func (s *store[T]) watchOpened() {
 }
 
 // watchClosed is also called for a watch that could not be opened.
-func (s *store[T]) watchClosed() {
+func (s *store[T]) watchClosed(lost bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.freshFrom, s.justListed = time.Time{}, false
+	s.freshFrom, s.justListed, s.lost = time.Time{}, false, lost
+}
+
+func (s *store[T]) mustList() bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.lost
 }
 
 func (s *store[T]) connected() bool {

@@ -43,6 +43,8 @@ type Host struct {
 	stack    rules.Stack
 	ruleFeed *netfilter.Feed
 	watch    netfilter.Watch
+	// crossIPv6 is as in netfilter.Config.
+	crossIPv6 bool
 	// ipsetsGone says that no ipset is left from another back end.
 	ipsetsGone bool
 	watched    atomic.Bool
@@ -184,19 +186,16 @@ func (h *Host) Apply(ctx context.Context) (rules.Drift, error) {
 	return h.apply(ctx, h.Backend)
 }
 
-// HandBack moves the rule, with no gap, to that flavour of iptables, where it has the form that Istio knows.
-func (h *Host) HandBack(ctx context.Context, flavour rules.Backend) error {
+// HandBack moves the rule, with no gap, to those flavours of iptables, where it has the form that Istio knows.
+func (h *Host) HandBack(ctx context.Context, flavours rules.Flavours) error {
 	h.ruleMu.Lock()
 	defer h.ruleMu.Unlock()
-	if flavour == rules.Nftables {
-		return errors.New("only iptables can be handed back to Istio")
-	}
-	h.Backend = flavour
+	h.Backend, h.crossIPv6 = flavours.IPv4, flavours.IPv6 != flavours.IPv4
 	h.mu.Lock()
 	h.handedBack = true
 	h.mu.Unlock()
 	h.syncer.Invalidate()
-	_, err := h.apply(ctx, flavour)
+	_, err := h.apply(ctx, h.Backend)
 	return err
 }
 

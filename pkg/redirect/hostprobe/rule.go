@@ -29,7 +29,8 @@ func (h *Host) apply(ctx context.Context, backend rules.Backend) (drift rules.Dr
 
 func (h *Host) configure(backend rules.Backend) {
 	h.syncer.Configure(netfilter.Config{
-		NS: h.NS, Scope: rules.OnHost, Backend: backend, LockFile: h.LockFile, IgnorePortID: h.editorPortID,
+		NS: h.NS, Scope: rules.OnHost, Backend: backend, CrossIPv6: h.crossIPv6,
+		LockFile: h.LockFile, IgnorePortID: h.editorPortID,
 	})
 }
 

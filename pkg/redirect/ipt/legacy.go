@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"math/bits"
+	"os"
 	"slices"
 	"strings"
 	"unsafe"
@@ -76,6 +77,12 @@ func ReadLegacy(scope rules.Scope, depth Depth) (l Legacy, err error) {
 		return Legacy{}, fmt.Errorf("reading legacy iptables: %w", err)
 	}
 	return l, nil
+}
+
+// HasLegacyTable reports whether the calling thread's namespace has any legacy table of a family, even an empty one.
+func HasLegacyTable(f rules.Family) bool {
+	names, _ := os.ReadFile(abiOf(f).namesFile)
+	return len(names) > 0
 }
 
 // tableNames lists the tables that exist. Asking for another would create it.

@@ -44,19 +44,27 @@ func markers(scope rules.Scope) []string {
 // A Store is one flavour's rules in one namespace, where the calling thread must be. Before a Read,
 // it takes the namespace to be empty.
 type Store struct {
-	Flavour Flavour
-	Scope   rules.Scope
+	// IPv4 and IPv6 differ only in a hand-back.
+	IPv4, IPv6 Flavour
+	Scope      rules.Scope
 	// LockFile is the node's xtables.lock, for the host.
 	LockFile string
 
 	listings map[rules.Family]*listing
 }
 
+func (s *Store) flavour(f rules.Family) Flavour {
+	if f == rules.IPv4 {
+		return s.IPv4
+	}
+	return s.IPv6
+}
+
 // Read says what the namespace holds. The wanted rules tell which of the rules for single interfaces are Istio's.
 func (s *Store) Read(ctx context.Context, want *rules.Set) (h rules.Holding, err error) {
 	s.listings = map[rules.Family]*listing{}
 	for _, f := range rules.DualStack.Families() {
-		seen, err := s.Flavour.quickCheck(s.Scope, f)
+		seen, err := s.flavour(f).quickCheck(s.Scope, f)
 		if err != nil {
 			return h, err
 		}
@@ -67,7 +75,7 @@ func (s *Store) Read(ctx context.Context, want *rules.Set) (h rules.Holding, err
 		l := newListing(s.Scope, want)
 		l.unreadable = seen.unreadable
 		if !seen.unreadable {
-			err = s.Flavour.list(ctx, l, f)
+			err = s.flavour(f).list(ctx, l, f)
 		}
 		if refused(err) && s.Scope == rules.InPod {
 			l.unreadable, err = true, nil
@@ -136,7 +144,7 @@ func (s *Store) Clear(ctx context.Context, want *rules.Set) (rules.WriteCount, e
 		return count, err
 	}
 	for f, tables := range changed {
-		commits, err := s.Flavour.dropEmpty(f, tables)
+		commits, err := s.flavour(f).dropEmpty(f, tables)
 		if err != nil {
 			return count, err
 		}
@@ -154,11 +162,11 @@ func (s *Store) restore(
 	for _, f := range rules.DualStack.Families() {
 		have := s.listing(f, want)
 		if have.unreadable {
-			if err := s.Flavour.flushUnreadable(s.Scope, f); err != nil {
+			if err := s.flavour(f).flushUnreadable(s.Scope, f); err != nil {
 				return count, nil, err
 			}
 			have = newListing(s.Scope, want)
-			if err := s.Flavour.list(ctx, have, f); err != nil {
+			if err := s.flavour(f).list(ctx, have, f); err != nil {
 				return count, nil, err
 			}
 			have.finish()
@@ -167,14 +175,14 @@ func (s *Store) restore(
 		if len(script.tables) == 0 {
 			continue
 		}
-		path, err := Find(ctx, s.Flavour.name(), f, "-restore")
+		path, err := Find(ctx, s.flavour(f).name(), f, "-restore")
 		if err != nil {
 			return count, nil, err
 		}
 		commands = append(commands,
 			command{path: path, args: []string{"--wait", "--noflush"}, stdin: script.text, lockFile: s.LockFile})
 		changed[f] = script.tables
-		count = count.Plus(s.Flavour.countOf(script))
+		count = count.Plus(s.flavour(f).countOf(script))
 	}
 	var waits []func() error
 	for _, c := range commands {
@@ -189,9 +197,9 @@ func (s *Store) restore(
 // Dump prints the families that have chains of the mesh's or NAT rules, until w fails.
 func (s *Store) Dump(ctx context.Context, w io.Writer) error {
 	for _, f := range rules.DualStack.Families() {
-		seen, err := s.Flavour.quickCheck(s.Scope, f)
+		seen, err := s.flavour(f).quickCheck(s.Scope, f)
 		if err == nil && !seen.unreadable && (seen.occupied || seen.hasNAT) {
-			err = save(ctx, s.Flavour.name(), f, w)
+			err = save(ctx, s.flavour(f).name(), f, w)
 		}
 		if err != nil {
 			return err

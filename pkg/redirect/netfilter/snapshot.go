@@ -52,13 +52,18 @@ func lacksNftables(err error) bool {
 
 // stores returns the back ends that the kernel has.
 func (s *Syncer) stores(at stamp) map[rules.Backend]store {
-	iptables := func(flavour ipt.Flavour) store {
-		return &ipt.Store{Flavour: flavour, Scope: s.config.Scope, LockFile: s.config.LockFile}
+	iptables := func(flavour, other ipt.Flavour) store {
+		held := &ipt.Store{IPv4: flavour, IPv6: flavour, Scope: s.config.Scope, LockFile: s.config.LockFile}
+		if s.config.CrossIPv6 {
+			held.IPv6 = other
+		}
+		return held
 	}
-	all := map[rules.Backend]store{rules.IptablesLegacy: iptables(at.legacy)}
+	overNftables := ipt.Nft{Conn: s.table.Conn, NS: s.config.NS}
+	all := map[rules.Backend]store{rules.IptablesLegacy: iptables(at.legacy, overNftables)}
 	if at.hasNftables() {
 		all[rules.Nftables] = &s.table
-		all[rules.IptablesNft] = iptables(ipt.Nft{Conn: s.table.Conn, NS: s.config.NS})
+		all[rules.IptablesNft] = iptables(overNftables, at.legacy)
 	}
 	return all
 }

@@ -34,6 +34,8 @@ type Config struct {
 	NS      *netns.NS
 	Scope   rules.Scope
 	Backend rules.Backend
+	// CrossIPv6 puts the IPv6 rules into the other flavour of iptables than Backend. Only a hand-back needs that.
+	CrossIPv6 bool
 	// Protect asks for rules that nobody else can change, where the back end can.
 	Protect bool
 	// LockFile is the node's xtables.lock, for the host.

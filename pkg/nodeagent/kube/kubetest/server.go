@@ -150,7 +150,9 @@ func (s *Server) list(w http.ResponseWriter, resource string) {
 
 func (s *Server) watch(w http.ResponseWriter, r *http.Request) {
 	seen, _ := strconv.Atoi(r.FormValue("resourceVersion"))
-	for began := false; r.Context().Err() == nil; began = true {
+	seconds, _ := strconv.Atoi(r.FormValue("timeoutSeconds"))
+	end := time.Now().Add(time.Duration(seconds) * time.Second)
+	for began := false; r.Context().Err() == nil && time.Now().Before(end); began = true {
 		s.mu.Lock()
 		events, down := s.events[seen:], s.watchesDown
 		s.mu.Unlock()
