@@ -23,19 +23,39 @@ func (i *Installer) syncBinary() (wrote bool, err error) {
 			return false, fmt.Errorf("removing the mark of an earlier uninstall: %w", err)
 		}
 	}
+	return i.installBinary()
+}
+
+// installBinary accepts only a regular file. A link leads to one place in our container and to another on the node,
+// so we cannot know what the runtime would run. The link itself is replaced, and its target is left alone.
+func (i *Installer) installBinary() (wrote bool, err error) {
 	path := i.binaryPath()
-	installed, err := os.Stat(path)
+	installed, err := os.Lstat(path)
 	if err == nil && i.binary != nil && isUntouched(i.binary, installed) {
 		return false, nil
 	}
-	isRight := err == nil && installed.Mode().Perm()&0o100 != 0 && sameContent(i.mounts.pluginSource, path)
+	isRight := err == nil && isProgram(installed) && sameContent(i.mounts.pluginSource, path)
 	if !isRight {
 		if err := copyProgram(i.mounts.pluginSource, path); err != nil {
 			return false, fmt.Errorf("installing %s: %w", path, err)
 		}
 	}
-	i.binary, err = os.Stat(path)
-	return !isRight, err
+	// A file that has taken the place of our copy already must not be remembered as right.
+	i.binary = nil
+	if isRight {
+		i.binary = installed
+	}
+	return !isRight, nil
+}
+
+// hasBinary reports whether the runtime finds a plugin, of whichever release.
+func (i *Installer) hasBinary() bool {
+	installed, err := os.Lstat(i.binaryPath())
+	return err == nil && isProgram(installed)
+}
+
+func isProgram(file fs.FileInfo) bool {
+	return file.Mode().IsRegular() && file.Mode().Perm()&0o100 != 0
 }
 
 func isUntouched(before, now fs.FileInfo) bool {
@@ -48,7 +68,7 @@ func copyProgram(from, to string) error {
 		return err
 	}
 	defer func() { _ = source.Close() }()
-	return replaceFile(to, source, 0o755, func() error { return nil })
+	return replaceName(to, source, 0o755, func() error { return nil })
 }
 
 func sameContent(a, b string) bool {

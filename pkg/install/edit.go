@@ -79,11 +79,17 @@ func (i *Installer) applyAll(edits []edit) error {
 	return nil
 }
 
-// replaceFile writes a file atomically and durably. lastCheck runs just before the rename, and can stop it.
+// replaceFile is replaceName for the file that path leads to, so that another program's link to its config stays.
 func replaceFile(path string, content io.Reader, mode fs.FileMode, lastCheck func() error) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
+	return replaceName(path, content, mode, lastCheck)
+}
+
+// replaceName writes a file atomically and durably, in the place of any link at path. lastCheck runs just before
+// the rename, and can stop it.
+func replaceName(path string, content io.Reader, mode fs.FileMode, lastCheck func() error) error {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err

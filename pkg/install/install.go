@@ -158,7 +158,7 @@ func (r passResult) wrote() bool { return r.binary.wrote || r.kubeconfig.wrote |
 func (i *Installer) sync(host Host) passResult {
 	var r passResult
 	r.binary.wrote, r.binary.err = i.syncBinary()
-	if r.binary.err != nil && !exists(i.binaryPath()) {
+	if r.binary.err != nil && !i.hasBinary() {
 		return r
 	}
 	r.kubeconfig.wrote, r.kubeconfig.err = i.syncKubeconfig()

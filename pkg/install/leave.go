@@ -3,8 +3,10 @@ package install
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 )
 
 const markText = "istio-cni was uninstalled. While this file is here, its plugin passes all pods through.\n"
@@ -14,12 +16,17 @@ const markText = "istio-cni was uninstalled. While this file is here, its plugin
 // they cached, and beside it a mark by which a stale copy of our entry passes pods through.
 func (i *Installer) Uninstall() error {
 	// Each step helps pods to start even if another has failed.
-	markErr := edit{path: i.markPath(), data: []byte(markText), mode: 0o644}.apply()
+	markErr := replaceName(i.markPath(), strings.NewReader(markText), 0o644, func() error { return nil })
 	if markErr != nil {
 		markErr = fmt.Errorf("writing %s: %w", i.markPath(), markErr)
 	}
+	var binaryErr error
+	// A link may lead nowhere, which would fail each DEL, or to a plugin that does not see the mark.
+	if _, err := os.Readlink(i.binaryPath()); err == nil {
+		_, binaryErr = i.installBinary()
+	}
 	configErr := retryIfChanged(i.removeEntries)
-	return errors.Join(markErr, configErr, removal(i.kubeconfigPath()).apply())
+	return errors.Join(markErr, binaryErr, configErr, removal(i.kubeconfigPath()).apply())
 }
 
 func (i *Installer) removeEntries() error {
