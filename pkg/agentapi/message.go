@@ -33,7 +33,7 @@ const (
 const (
 	DefaultInspectPort = 15016
 	InspectPath        = "/v1/"
-	// InspectPortAnnotation, on the agent's pod, names the port where it is not the default.
+	// InspectPortAnnotation, on the agent's pod, names the port where the pod's spec has no INSPECT_PORT.
 	InspectPortAnnotation = "cni.istio.io/inspect-port"
 )
 

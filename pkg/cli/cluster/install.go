@@ -4,6 +4,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/spf13/pflag"
 
@@ -43,7 +44,7 @@ func NewInstall(namespace string, daemonSet *DaemonSet, config map[string]string
 	if daemonSet != nil {
 		container = daemonSet.Container()
 	}
-	i.collect(container, config)
+	i.collect(container, config, flags)
 	if !i.Known() {
 		// Taking a labelled pod for a mesh pod can only make it unknown, never healthy.
 		i.Settings.Mesh.Ambient = true
@@ -68,7 +69,7 @@ func NewInstall(namespace string, daemonSet *DaemonSet, config map[string]string
 }
 
 // collect gathers the variables in the kubelet's order, in which later ones win.
-func (i *Install) collect(container AgentContainer, config map[string]string) {
+func (i *Install) collect(container AgentContainer, config map[string]string, flags *pflag.FlagSet) {
 	readable := func(ref *Reference) bool {
 		if ref.Name != ConfigMap || config == nil {
 			i.Unread = append(i.Unread, "the ConfigMap "+ref.Name)
@@ -90,10 +91,20 @@ func (i *Install) collect(container AgentContainer, config map[string]string) {
 		switch from := v.ValueFrom; {
 		case from == nil:
 			i.Variables[v.Name] = v.Value
+		case !settings.IsVariable(flags, v.Name):
+			// Whatever its value is, the settings are the same.
+		case from.FieldRef != nil:
+			delete(i.Variables, v.Name)
+			// Only a label or an annotation can hold more than the pod's own names and addresses.
+			if strings.Contains(from.FieldRef.FieldPath, "[") {
+				i.Unread = append(i.Unread, "the pod's "+from.FieldRef.FieldPath)
+			}
 		case from.SecretKeyRef != nil:
 			i.Unread = append(i.Unread, "the Secret "+from.SecretKeyRef.Name)
 		case from.ConfigMapKeyRef != nil && readable(from.ConfigMapKeyRef):
-			i.Variables[v.Name] = config[from.ConfigMapKeyRef.Key]
+			if value, isSet := config[from.ConfigMapKeyRef.Key]; isSet {
+				i.Variables[v.Name] = value
+			}
 		}
 	}
 }

@@ -43,6 +43,8 @@ type Pod struct {
 	AppliedRedirection string
 	// AgentImage is the image of an agent's pod, ours or Istio's, and empty for any other pod.
 	AgentImage string
+	// InspectPort is the read-only port of an agent's pod, as its variable or else its annotation gives it.
+	InspectPort string
 }
 
 // Key returns NAMESPACE/NAME.
@@ -73,6 +75,7 @@ type podExtras struct {
 
 type privileges struct {
 	Name, Image     string
+	Env             []struct{ Name, Value string }
 	SecurityContext struct {
 		runAs
 		Privileged   bool
@@ -93,6 +96,17 @@ func (p *Pod) readNodeUsers(ofPod runAs, containers []privileges) {
 			p.NodeUsers = append(p.NodeUsers, *user)
 		}
 		p.UnnamedNodeUser = p.UnnamedNodeUser || user == nil && nonRoot != nil && *nonRoot
+	}
+}
+
+func (p *Pod) readInspectPort(containers []privileges) {
+	p.InspectPort = p.Annotations[agentapi.InspectPortAnnotation]
+	for _, c := range containers {
+		for _, v := range c.Env {
+			if c.Name == "install-cni" && v.Name == "INSPECT_PORT" && v.Value != "" {
+				p.InspectPort = strings.TrimSpace(v.Value)
+			}
+		}
 	}
 }
 
@@ -117,6 +131,7 @@ func (p *Pod) UnmarshalJSON(data []byte) error {
 	p.UserNamespace = extras.Spec.HostUsers != nil && !*extras.Spec.HostUsers
 	containers := slices.Concat(extras.Spec.Containers, extras.Spec.InitContainers)
 	p.NetAdmin = slices.ContainsFunc(containers, privileges.mayWriteRules)
+	p.readInspectPort(extras.Spec.Containers)
 	if p.Spec.HostNetwork {
 		p.readNodeUsers(extras.Spec.SecurityContext, containers)
 	}
@@ -189,6 +204,7 @@ type AgentContainer struct {
 		ValueFrom   *struct {
 			ConfigMapKeyRef *Reference
 			SecretKeyRef    *Reference
+			FieldRef        *struct{ FieldPath string }
 		}
 	}
 }

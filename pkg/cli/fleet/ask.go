@@ -92,7 +92,7 @@ func (s *session) askEach(questions []question, take func(i int, answer cluster.
 // ask puts one question to one agent.
 func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
 	agent := s.snapshot.Agents[q.node]
-	port, err := inspectPort(agent)
+	port, err := inspectPort(agent, s.snapshot.Install.Settings.InspectPort)
 	if err != nil {
 		return agentapi.Reply{}, err
 	}
@@ -115,21 +115,18 @@ func (s *session) ask(ctx context.Context, q question) (agentapi.Reply, error) {
 	return agentapi.Reply{}, err
 }
 
-func inspectPort(agent *cluster.Pod) (uint16, error) {
+// inspectPort prefers what the pod says to the DaemonSet's setting, which in a rollout is not yet every pod's.
+func inspectPort(agent *cluster.Pod, setting uint16) (uint16, error) {
 	switch {
 	case agent == nil:
 		return 0, errors.New("the node has no agent")
 	case agent.Phase != "Running":
 		return 0, fmt.Errorf("the agent's pod is %s", cmp.Or(agent.Phase, "Pending"))
 	}
-	text, set := agent.Annotations[agentapi.InspectPortAnnotation]
-	if !set {
-		return agentapi.DefaultInspectPort, nil
-	}
-	port, err := strconv.ParseUint(text, 10, 16)
+	port, err := strconv.ParseUint(cmp.Or(agent.InspectPort, strconv.Itoa(int(setting))), 10, 16)
 	switch {
 	case err != nil:
-		return 0, fmt.Errorf("the agent's annotation %s=%.20q is not a port", agentapi.InspectPortAnnotation, text)
+		return 0, fmt.Errorf("the agent's pod names %.20q as its read-only port, which is not a port", agent.InspectPort)
 	case port == 0:
 		return 0, errors.New("the agent's read-only port is turned off")
 	}
