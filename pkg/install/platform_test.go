@@ -11,8 +11,9 @@ import (
 func TestAdviceKnowsTheChartsDirectories(t *testing.T) {
 	type directories struct{ CNIConfDir, CNIBinDir string }
 	var chart struct {
-		Node      directories
-		Platforms map[string]directories
+		Node           directories
+		Platforms      map[string]directories
+		OlderPlatforms map[string]struct{ Values directories }
 	}
 	data, err := os.ReadFile("../../deploy/charts/istio-cni/files/presets.yaml")
 	if err != nil {
@@ -23,6 +24,8 @@ func TestAdviceKnowsTheChartsDirectories(t *testing.T) {
 	}
 	for _, p := range platforms {
 		c := chart.Platforms[p.name]
+		// A current k3d has the directories of k3s, so only an older one needs advice of its own.
+		c.CNIBinDir = cmp.Or(chart.OlderPlatforms[p.name].Values.CNIBinDir, c.CNIBinDir)
 		if cmp.Or(c.CNIConfDir, chart.Node.CNIConfDir) != p.confDir || c.CNIBinDir != p.binDir {
 			t.Errorf("the agent has %v, and the chart %v", p, c)
 		}

@@ -14,7 +14,7 @@ const (
 	TaintValue = "awaiting-istio-cni"
 	// TaintImageAnnotation is on the DaemonSet if the chart installed the policy, which acts only while the
 	// DaemonSet runs the image that it names.
-	TaintImageAnnotation = "cni.istio.io/startup-taint-image"
+	TaintImageAnnotation = "istio-cni/startup-taint-image"
 )
 
 // OwnTaints returns the keys that nothing but our agent removes. custom is UNTAINT_KEY, and may be empty.

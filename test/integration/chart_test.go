@@ -64,26 +64,35 @@ func checkRendered(t *testing.T, values string, cases ...chartCase) {
 	}
 }
 
+// A foreignKind is a custom resource of another project.
+type foreignKind struct{ group, version, plural, kind, scope string }
+
+// define lets the API server take the kind with any content, and returns its path.
+func (k foreignKind) define(t *testing.T) string {
+	schema := Object{"openAPIV3Schema": Object{"type": "object", "x-kubernetes-preserve-unknown-fields": true}}
+	cluster.API(t, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", Object{
+		"metadata": Object{"name": k.plural + "." + k.group},
+		"spec": Object{
+			"group":    k.group,
+			"names":    Object{"plural": k.plural, "kind": k.kind},
+			"scope":    k.scope,
+			"versions": []Object{{"name": k.version, "served": true, "storage": true, "schema": schema}},
+		},
+	})
+	path := "/apis/" + k.group + "/" + k.version + "/" + k.plural
+	Eventually(t, afterSweep, func() error { return cluster.Try("GET", path, nil, nil) })
+	return path
+}
+
 // foreignKinds lets the API server take the kinds of Multus, Cilium and Prometheus, with any content.
 func foreignKinds(t *testing.T) {
-	for _, k := range []struct{ group, version, plural, kind, scope string }{
+	for _, k := range []foreignKind{
 		{"k8s.cni.cncf.io", "v1", "network-attachment-definitions", "NetworkAttachmentDefinition", "Namespaced"},
 		{"cilium.io", "v2", "ciliumclusterwidenetworkpolicies", "CiliumClusterwideNetworkPolicy", "Cluster"},
 		{"monitoring.coreos.com", "v1", "prometheusrules", "PrometheusRule", "Namespaced"},
 		{"monitoring.coreos.com", "v1", "podmonitors", "PodMonitor", "Namespaced"},
 	} {
-		schema := Object{"openAPIV3Schema": Object{"type": "object", "x-kubernetes-preserve-unknown-fields": true}}
-		cluster.API(t, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", Object{
-			"metadata": Object{"name": k.plural + "." + k.group},
-			"spec": Object{
-				"group":    k.group,
-				"names":    Object{"plural": k.plural, "kind": k.kind},
-				"scope":    k.scope,
-				"versions": []Object{{"name": k.version, "served": true, "storage": true, "schema": schema}},
-			},
-		})
-		path := "/apis/" + k.group + "/" + k.version + "/" + k.plural
-		Eventually(t, afterSweep, func() error { return cluster.Try("GET", path, nil, nil) })
+		k.define(t)
 	}
 }
 
@@ -103,7 +112,7 @@ func TestChartOnEachPlatform(t *testing.T) {
 			`"kind":"CustomResourceDefinition"`, `"kind":"CronJob"`),
 		chartWith(ambient+"k3s", `"AMBIENT_ENABLED":"true"`, k3s+"agent/etc/cni/net.d", k3s+"data/cni",
 			"/var/run/ztunnel", "pods/status"),
-		chartWith(ambient+"k3d", k3s+"agent/etc/cni/net.d", `"path":"/bin"`),
+		chartWith(ambient+"k3d", k3s+"agent/etc/cni/net.d", k3s+"data/cni"),
 		chartWith(ambient+"microk8s",
 			"/var/snap/microk8s/current/args/cni-network", "/var/snap/microk8s/current/opt/cni/bin"),
 		chartWith(ambient+"minikube", `"path":"/var/run/docker/netns"`),
@@ -124,6 +133,8 @@ func TestChartOnEachPlatform(t *testing.T) {
 			`"kind":"RoleBinding"`, `"kind":"Group","name":"platform"`),
 		chartWith("--set metrics.podMonitor=true,metrics.podMonitorLabels.release=prom", `"release":"prom"`,
 			`"sourceLabels":["__meta_kubernetes_pod_node_name"],"targetLabel":"node"`),
+		chartWith("--set daemonSetAnnotations.wave=-2,env.HOST_PROBE_SNAT_IP.valueFrom.fieldRef.fieldPath=status.hostIP",
+			`"wave":"-2"`, `"fieldPath":"status.hostIP"`),
 		chartWith("--set uninstaller.enabled=true", `"command":["install-cni","uninstall","--wait"]`),
 	} {
 		Run(t, nil, "", helmArgs(c.flags, "lint", "--strict", chart)...)
@@ -150,6 +161,7 @@ func TestChartAsksOnlyForWhatItsSettingsNeed(t *testing.T) {
 		chartWith("--set repair.enabled=false,nri.enabled=true", shared),
 		chartWith("--set repair.repairPods=false,repair.deletePods=true", `"verbs":["delete"]`),
 		chartWith("", `"resources":["nodes"],"verbs":["get","patch"]`, "istio-cni-untaint"),
+		chartWith("", `"resourceNames":["default"],"resources":["felixconfigurations"],"verbs":["get"]`),
 		chartWith("--set untaintNode=false", `!"patch"`, "!istio-cni-untaint"),
 
 		chartWith("--set profile=ambient,provider=multus", gate, `"path":"/var/run/nri"`, "tolerate-missing-nri"),
@@ -187,9 +199,10 @@ func TestChartPassesOnItsSettings(t *testing.T) {
 			`"livenessProbe":{"failureThreshold":6,"httpGet":{"path":"/healthz","port":8000}`),
 		chartWith("--set protectRules=true,ambient.podExclusions=true",
 			`"PROTECT_RULES":"true"`, `"AMBIENT_POD_EXCLUSIONS":"true"`),
-		chartWith("--set inspect.port=0", `"INSPECT_PORT":"0"`, `"cni.istio.io/inspect-port":"0"`),
+		chartWith("--set inspect.port=0", `"INSPECT_PORT":"0"`, `{"name":"INSPECT_PORT","value":"0"}`),
 		chartWith("--set env.INSPECT_PORT=9000,env.HEALTH_PORT=9001",
-			`"cni.istio.io/inspect-port":"9000"`, `"path":"/healthz","port":9001`, `"path":"/readyz","port":9001`),
+			`{"name":"INSPECT_PORT","value":"9000"}`,
+			`"path":"/healthz","port":9001`, `"path":"/readyz","port":9001`),
 		chartWith("--set image=a/b,cni.hub=c,cni.image=hub/install-cni:1", `"hub/install-cni:1"`),
 		chartWith("--set global.hub=hub,tag=1234567,env.MONITORING_PORT=999",
 			`"hub/install-cni:1234567"`, `"containerPort":999`),

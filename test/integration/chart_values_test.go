@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"maps"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -68,6 +69,10 @@ func TestChartRefusesValuesThatCannotWork(t *testing.T) {
 		"env.LOG_OUTPUT_LEVEL=loud":      "env.LOG_OUTPUT_LEVEL",
 		"env.NATIVE_NFTABLES=yes":        "neither true nor false",
 		"ambient.enablementSelectors[0].podSelector.matchLabel.a=b": "matchLabel",
+		"env.AMBIENT_ENABLED.valueFrom.secretKeyRef.name=a":         "env.AMBIENT_ENABLED cannot have a valueFrom",
+		"env.HISTORY_RETENTION_DAYS.valueFrom.secretKeyRef.name=a":  "cannot have a valueFrom",
+		"env.HOST_PROBE_SNAT_IP.valuefrom.fieldRef.fieldPath=a":     "give a plain value, or a valueFrom",
+		"env.HOST_PROBE_SNAT_IP.valueFrom=status.hostIP":            "give a plain value, or a valueFrom",
 		"dropIn=true,chained=false":                                 "dropIn=true needs",
 		"metrics.podMonitor=true,metrics.host=127.0.0.1":            "metrics.podMonitor needs",
 		"profile=ambient,ambient.enabled=false":                     "set cni.ambient.enabled",
@@ -187,6 +192,65 @@ func TestChartReadsReleasedValuesAsTheReleaseDid(t *testing.T) {
 		}
 		if !reflect.DeepEqual(was.Pod, is.Pod) {
 			t.Errorf("%s: the pod was\n%s\nand is\n%s", edits, JSON(was.Pod), JSON(is.Pod))
+		}
+	}
+}
+
+func TestChartFollowsK3dsDirectoryOfPlugins(t *testing.T) {
+	t.Parallel()
+	const k3d, old, current = "--set global.platform=k3d --kube-version ", `"path":"/bin"`, "k3s/data/cni"
+	for _, version := range []string{"v1.30.4+k3s1", "v1.31.6+k3s1", "v1.32.0+k3s1", "v1.32.2+k3s1"} {
+		checkRendered(t, "", chartWith(k3d+version, old, "!"+current))
+	}
+	for _, version := range []string{"v1.31.7+k3s1", "v1.31.12+k3s1", "v1.32.3-rc1+k3s1", "v1.33.0+k3s1", "1.35.5"} {
+		checkRendered(t, "", chartWith(k3d+version, current, "!"+old))
+	}
+	checkRendered(t, "",
+		chartWith(k3d+"v1.35.5+k3s1 --set cniBinDir=/bin", old, "!"+current),
+		chartWith(k3d+"v1.31.6+k3s1 --set cni.cniBinDir=/srv/bin", `"path":"/srv/bin"`, "!"+old),
+	)
+}
+
+func TestChartPassesOnAValueFrom(t *testing.T) {
+	t.Parallel()
+	const values = `env:
+  HOST_PROBE_SNAT_IP: {valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+  LOG_OUTPUT_LEVEL: {valueFrom: {configMapKeyRef: {name: mine, key: level}}}
+  ISTIO_OWNED_CNI_CONFIG: {valueFrom: {configMapKeyRef: {name: mine, key: owned}}}
+  NODE_NAME: {valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+`
+	const address = `{"name":"HOST_PROBE_SNAT_IP","valueFrom":{"fieldRef":{"fieldPath":"status.hostIP"}}}`
+	checkRendered(t, values,
+		chartWith("-f - --set dropIn=true", address, `"key":"level"`, `!"LOG_OUTPUT_LEVEL":`, `!"HOST_PROBE_SNAT_IP":`,
+			`!{"fieldRef":{"fieldPath":"spec.nodeName"}}`),
+		chartWith("-f - --set uninstaller.enabled=true", address, `"key":"owned"`),
+		chartWith("-f - -s templates/pruner.yaml", "!valueFrom"),
+		chartWith("-f - -s templates/cilium.yaml --set cilium.probePolicy=true", "!valueFrom"),
+	)
+}
+
+func TestChartAnnotatesItsDaemonSets(t *testing.T) {
+	t.Parallel()
+	const wave = "--set daemonSetAnnotations.wave=-2,daemonSetAnnotations.gone=null"
+	checkRendered(t, "",
+		chartWith(wave, `"kind":"DaemonSet","metadata":{"annotations":{"wave":"-2"}`),
+		chartWith(wave+",uninstaller.enabled=true", `"kind":"DaemonSet","metadata":{"annotations":{"wave":"-2"}`),
+		chartWith(servesPolicy+wave+",profile=ambient", `startup-taint-image":"localhost/install-cni:dev","wave":"-2"}`),
+	)
+}
+
+// istioctl analyze warns of each key under istio.io that Istio does not define.
+func TestChartUsesOnlyIstiosOwnKeysUnderItsDomain(t *testing.T) {
+	t.Parallel()
+	known := []string{"istio.io/rev", "istio.io/dataplane-mode", "sidecar.istio.io/inject"}
+	for _, values := range []string{"profile=default", "profile=ambient,inspect.port=9000", "uninstaller.enabled=true"} {
+		rendered := jsonLines(t, renderChart(servesPolicy+"--set "+values, "").Stdout)
+		keys := regexp.MustCompile(`"([\w.-]*istio\.io/[\w.-]+)":`).FindAllStringSubmatch(rendered, -1)
+		Must(t, Expect(len(keys) > 0, "%s: nothing has a label of Istio's", values))
+		for _, key := range keys {
+			if !slices.Contains(known, key[1]) {
+				t.Errorf("%s: Istio does not know %s", values, key[1])
+			}
 		}
 	}
 }

@@ -146,7 +146,7 @@ affinity:
 }
 
 func TestTheTaintPolicyIsHarmlessWithoutOurAgent(t *testing.T) {
-	const annotation = "cni.istio.io/startup-taint-image"
+	const annotation = "istio-cni/startup-taint-image"
 	subtests(t, map[string]func(pool){
 		"no agent is ready": func(p pool) { p.setReady(0) },
 		"deleted":           func(p pool) { p.API(p.T, "DELETE", p.DaemonSet(), nil) },

@@ -140,7 +140,7 @@ uninstaller:
   # The port of its readiness probe, on the node's network.
   healthPort: 15017
 
-# Variables of the agent, which beat the values above.
+# Variables of the agent, which beat the values above. Each is a plain value, or {valueFrom: ...} as in a pod.
 env: {}
 extraContainers: []
 extraVolumes: []
@@ -164,5 +164,6 @@ terminationGracePeriodSeconds: null  # 30
 podLabels: {}
 podAnnotations: {}
 daemonSetLabels: {}
+daemonSetAnnotations: {}
 seccompProfile: {}
 seLinuxOptions: null  # the type is spc_t on OpenShift, with Multus, and if you set another field

@@ -3,8 +3,9 @@
 used:
   "": [
     affinity, ambient, chained, cilium, cniBinDir, cniConfDir, cniConfFileName, cniNetnsDir, compatibilityVersion,
-    daemonSetLabels, docsURL, dropIn, env, excludeNamespaces, extraClusterRoleRules, extraContainers, extraVolumes,
-    global, history, hub, image, inspect, istioOwnedCNIConfig, istioOwnedCNIConfigFileName, logging, metrics,
+    daemonSetAnnotations, daemonSetLabels, docsURL, dropIn, env, excludeNamespaces, extraClusterRoleRules,
+    extraContainers, extraVolumes, global, history, hub, image, inspect, istioOwnedCNIConfig,
+    istioOwnedCNIConfigFileName, logging, metrics,
     nodeSelector, nri, platform, podAnnotations, podLabels, profile, protectRules, provider, pullPolicy, repair,
     resourceQuotas, resources, revision, seLinuxOptions, seccompProfile, tag, terminationGracePeriodSeconds,
     tolerations, uninstaller, untaintKey, untaintNode, updateStrategy, viewer, writeKubeconfig]

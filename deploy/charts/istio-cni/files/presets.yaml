@@ -71,7 +71,7 @@ platforms:
     cniBinDir: /var/lib/rancher/k3s/data/cni
   k3d:
     cniConfDir: /var/lib/rancher/k3s/agent/etc/cni/net.d
-    cniBinDir: /bin
+    cniBinDir: /var/lib/rancher/k3s/data/cni
   microk8s:
     cniConfDir: /var/snap/microk8s/current/args/cni-network
     cniBinDir: /var/snap/microk8s/current/opt/cni/bin
@@ -86,6 +86,12 @@ platforms:
     cniConfFileName: istio-cni.conf
     chained: false
     provider: multus
+
+# What differs on a platform's older releases, which a range of Kubernetes versions names.
+olderPlatforms:
+  k3d:
+    versions: "<1.31.7-0 || >=1.32.0-0 <1.32.3-0"
+    values: {cniBinDir: /bin}
 
 # The defaults of ambient mode under a compatibilityVersion below each of these.
 before:

@@ -56,7 +56,6 @@
 {{- define "istio-cni.warnings" -}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $keys := .Files.Get "files/keys.yaml" | fromYaml }}
-{{- $presets := .Files.Get "files/presets.yaml" | fromYaml }}
 {{- $prefixed := .Values.cni | default dict }}
 {{- $block := "_internal_defaults_do_not_set" }}
 {{- $copied := get .Values $block | default dict }}
@@ -73,7 +72,7 @@
 - {{ $block }} counts as in Istio's chart, its hub and tag too. Check that this is the image that you mean:
   {{ (include "istio-cni.container" . | fromYaml).image }}
 {{- end }}
-{{- $platform := get $presets.platforms $v.platform | default dict }}
+{{- $platform := include "istio-cni.platform" (list . $v.platform) | fromYaml }}
 {{- range $key, $preset := pick $platform "cniBinDir" "cniConfDir" "cniNetnsDir" "cniConfFileName" }}
   {{- $value := get $.Values $key | default $preset }}
   {{- if and (ne (trimSuffix "/" $value) $preset) (not (get $prefixed $key)) }}

@@ -6,7 +6,7 @@ app.kubernetes.io/part-of: istio
 istio.io/rev: {{ $v.revision | default "default" | quote }}
 {{- end }}
 
-{{/* The agent's variables, as YAML. */}}
+{{/* The agent's variables, as YAML, but for those with a valueFrom. */}}
 {{- define "istio-cni.env" -}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
 {{- $env := dict
@@ -52,7 +52,12 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
   {{- $_ := set $env "HOST_PROBE_UIDS" (join "," $uids) }}
 {{- end }}
 {{- $unsetSwitches := list "NATIVE_NFTABLES" "NRI_ENABLED" "CNI_DROP_IN" "PROTECT_RULES" "UNTAINT_NODE" }}
+{{- $references := include "istio-cni.envReferences" . | fromYaml }}
 {{- range $name, $value := $v.env }}
+  {{- if hasKey $references $name }}
+    {{- $_ := unset $env $name }}
+    {{- continue }}
+  {{- end }}
   {{- /* The templates compare a switch as text, so each of the agent's spellings becomes the usual one. */}}
   {{- $text := toString $value | trim }}
   {{- $isSwitch := or (kindIs "bool" (get $env $name)) (has $name $unsetSwitches) }}
@@ -71,6 +76,27 @@ istio.io/rev: {{ $v.revision | default "default" | quote }}
 {{- range $name, $value := $env }}
 {{- if not (kindIs "invalid" $value) }}
 {{ quote $name }}: {{ include "istio-cni.text" $value | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+The entries of env that have a valueFrom, as YAML. Only the kubelet learns their values, so a variable that the
+templates go by cannot be one of them.
+*/}}
+{{- define "istio-cni.envReferences" -}}
+{{- $readByChart := list
+  "AMBIENT_ENABLED" "CHAINED_CNI_PLUGIN" "CNI_AGENT_RUN_DIR" "HEALTH_PORT" "HISTORY_ENABLED" "HISTORY_RETENTION_DAYS"
+  "INSPECT_PORT" "MONITORING_PORT" "NRI_ENABLED" "REPAIR_DELETE_PODS" "REPAIR_ENABLED" "REPAIR_LABEL_PODS"
+  "REPAIR_REPAIR_PODS" "UNTAINT_KEY" "UNTAINT_NODE" }}
+{{- range $name, $value := (include "istio-cni.values" . | fromYaml).env }}
+{{- if kindIs "map" $value }}
+  {{- if not (and (eq (len $value) 1) (kindIs "map" $value.valueFrom) $value.valueFrom) }}
+    {{- fail (printf "env.%s: give a plain value, or a valueFrom with its source and nothing beside it" $name) }}
+  {{- else if has $name $readByChart }}
+    {{- fail (printf "env.%s cannot have a valueFrom, since the chart's objects depend on it: give a plain value" $name) }}
+  {{- end }}
+{{ quote $name }}: {{ toJson $value.valueFrom }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -34,6 +34,15 @@ imagePullSecrets:
 {{- merge $fixed $v.podLabels (include "istio-cni.labels" (first .) | fromYaml) | toYaml }}
 {{- end }}
 
+{{/* The annotations that the values give a DaemonSet, as YAML. The API server takes only text, even for a number. */}}
+{{- define "istio-cni.daemonSetAnnotations" -}}
+{{- range $key, $value := (include "istio-cni.values" . | fromYaml).daemonSetAnnotations }}
+{{- if not (kindIs "invalid" $value) }}
+{{ quote $key }}: {{ include "istio-cni.text" $value | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* The container's image and resources. */}}
 {{- define "istio-cni.container" -}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
@@ -46,7 +55,7 @@ imagePullPolicy: {{ quote . }}
 resources: {{- toYaml $v.resources | nindent 2 }}
 {{- end }}
 
-{{/* The variables that come from the pod. */}}
+{{/* The variables that the ConfigMap cannot hold: those that name the pod, and those of env with a valueFrom. */}}
 {{- define "istio-cni.podEnv" -}}
 - name: NODE_NAME
   valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
@@ -54,6 +63,10 @@ resources: {{- toYaml $v.resources | nindent 2 }}
   valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}
 - name: POD_NAMESPACE
   valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}
+{{- range $name, $source := omit (include "istio-cni.envReferences" . | fromYaml) "NODE_NAME" "POD_NAME" "POD_NAMESPACE" }}
+- name: {{ quote $name }}
+  valueFrom: {{ toJson $source }}
+{{- end }}
 {{- end }}
 
 {{/*

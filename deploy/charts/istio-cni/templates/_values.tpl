@@ -23,7 +23,7 @@ contradicts no platform, since one platform has several layouts. It counts, and 
 
 {{- $chosen := include "istio-cni.choose" (list $v .Capabilities.KubeVersion.Version) | fromYaml }}
 {{- $_ := set $v "platform" $chosen.platform }}
-{{- $platform := get $presets.platforms $chosen.platform | default dict }}
+{{- $platform := include "istio-cni.platform" (list . $chosen.platform) | fromYaml }}
 {{- $profile := get $presets.profiles $chosen.profile | default dict }}
 {{- if and (eq $chosen.platform "gke") (eq .Release.Namespace "kube-system") }}
   {{- $platform = omit $platform "resourceQuotas" }}
@@ -111,6 +111,17 @@ profile: {{ quote $profile }}
 profileSetBy: {{ print "profile=" $profile | quote }}
 {{- end }}
 compatibility: {{ $v.compatibilityVersion | default $profile | toString | regexFind `1\.\d\d` | quote }}
+{{- end }}
+
+{{/* Takes the chart's context and a platform's name, and gives its values for the cluster's version, as YAML. */}}
+{{- define "istio-cni.platform" -}}
+{{- $presets := (first .).Files.Get "files/presets.yaml" | fromYaml }}
+{{- $values := get $presets.platforms (last .) | default dict }}
+{{- $older := get $presets.olderPlatforms (last .) }}
+{{- if and $older (semverCompare $older.versions (first .).Capabilities.KubeVersion.Version) }}
+  {{- $values = merge $older.values $values }}
+{{- end }}
+{{- toYaml $values }}
 {{- end }}
 
 {{/* Fails if a top-level value differs from a preset's, and no value under cni. settles it. */}}

@@ -15,9 +15,14 @@ container with propagation from a mount that is not shared, so a gate that is on
 {{- $health := $env.HEALTH_PORT | default 8000 | int }}
 {{- $scrapable := include "istio-cni.scrapable" $env }}
 {{- $labels := merge (dict "k8s-app" "istio-cni-node") $v.daemonSetLabels (include "istio-cni.labels" . | fromYaml) }}
+{{- $ownAnnotations := include "istio-cni.daemonSetAnnotations" . | fromYaml }}
+{{- if (include "istio-cni.taint" . | fromYaml).apiVersion }}
+  {{- /* The policy in taint.yaml acts only while the DaemonSet runs this image. */}}
+  {{- $_ := set $ownAnnotations "istio-cni/startup-taint-image" (include "istio-cni.container" . | fromYaml).image }}
+{{- end }}
 
+{{- /* istioctl analyze warns of any annotation under istio.io that Istio does not know. */}}
 {{- $annotations := dict "checksum/config" (include "istio-cni.env" . | sha256sum) }}
-{{- $_ := set $annotations "cni.istio.io/inspect-port" ($env.INSPECT_PORT | default "15016") }}
 {{- if $scrapable }}
   {{- $_ := set $annotations "prometheus.io/scrape" "true" }}
   {{- $_ := set $annotations "prometheus.io/port" $env.MONITORING_PORT }}
@@ -36,10 +41,8 @@ metadata:
   name: istio-cni-node
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml $labels | nindent 4 }}
-  {{- if (include "istio-cni.taint" . | fromYaml).apiVersion }}
-  annotations:
-    # The policy in taint.yaml acts only while the DaemonSet runs this image.
-    cni.istio.io/startup-taint-image: {{ (include "istio-cni.container" . | fromYaml).image | quote }}
+  {{- with $ownAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
   selector:
@@ -64,7 +67,10 @@ spec:
           envFrom:
             - configMapRef:
                 name: istio-cni-config
-          env: {{- include "istio-cni.podEnv" . | nindent 12 }}
+          env:
+            {{- include "istio-cni.podEnv" . | nindent 12 }}
+            {{- /* kubectl istio-cni reads the port here, since in a rollout the ConfigMap is ahead of some pods. */}}
+            - {name: INSPECT_PORT, value: {{ $env.INSPECT_PORT | default "15016" | quote }}}
           {{- if $scrapable }}
           ports:
             - {name: metrics, containerPort: {{ $env.MONITORING_PORT }}, protocol: TCP}

@@ -23,6 +23,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get{{ if $untaints }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
+  - {apiGroups: [crd.projectcalico.org], resources: [felixconfigurations], resourceNames: [default], verbs: [get]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [get]}
   {{- if include "istio-cni.storesHistory" . }}

@@ -43,7 +43,7 @@ spec:
     - name: isOurs
       expression: >-
         !has(params.metadata.deletionTimestamp) && variables.pod.containers.exists(c,
-          c.image == params.metadata.?annotations[?'cni.istio.io/startup-taint-image'].orValue(''))
+          c.image == params.metadata.?annotations[?'istio-cni/startup-taint-image'].orValue(''))
     - name: runsDaemonSets
       expression: >-
         variables.labels[?'kubernetes.io/os'].orValue('linux') == 'linux'

@@ -10,6 +10,9 @@ metadata:
   name: istio-cni-uninstall
   namespace: {{ .Release.Namespace }}
   labels: {{- merge (dict) $v.daemonSetLabels (include "istio-cni.labels" . | fromYaml) | toYaml | nindent 4 }}
+  {{- with include "istio-cni.daemonSetAnnotations" . | fromYaml }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
