@@ -98,16 +98,59 @@ func TestDoctorReadsCiliumsSettings(t *testing.T) {
 	n := newNode(t)
 	n.Grant(Rule("", "configmaps", "get"))
 	const path = "/api/v1/namespaces/kube-system/configmaps"
-	harmless := Env{"cni-exclusive": "false", "enable-bpf-masquerade": "false"}
+	harmless := Env{"cni-exclusive": "false", "enable-bpf-masquerade": "true"}
 	n.API(t, "POST", path, Object{"metadata": Object{"name": "cilium-config"}, "data": harmless})
 	meshNode(n)
 	silent(t, n)
-	harmful := Env{"cni-exclusive": "true", "enable-bpf-masquerade": "true"}
+	harmful := Env{"cni-exclusive": "true", "install-no-conntrack-iptables-rules": "true"}
 	n.API(t, "PATCH", path+"/cilium-config", Object{"data": harmful})
 	finding(t, n, "cilium-exclusive", "cni.exclusive=false")
-	finding(t, n, "cilium-masquerade", "bpf.masquerade=false")
+	finding(t, n, "cilium-no-conntrack", "installNoConntrackIptablesRules=false")
 	n.API(t, "PATCH", path+"/cilium-config", Object{"data": Env{"kube-proxy-replacement": "true"}})
 	finding(t, n, "cilium-socket-lb", "socketLB.hostNamespaceOnly=true")
+	finding(t, n, "cilium-masquerade", "bpf.masquerade=false")
+}
+
+func TestDoctorReadsCalicosSettings(t *testing.T) {
+	n := newNode(t)
+	meshNode(n)
+	silent(t, n)
+
+	felix := foreignKind{"crd.projectcalico.org", "v1", "felixconfigurations", "FelixConfiguration", "Cluster"}
+	path := felix.define(t)
+	set := func(spec Object) {
+		_ = cluster.Try("DELETE", path+"/default", nil, nil)
+		cluster.API(t, "POST", path, Object{
+			"apiVersion": felix.group + "/v1", "kind": felix.kind, "metadata": Object{"name": "default"}, "spec": spec,
+		})
+	}
+	t.Cleanup(func() { cluster.API(t, "DELETE", path+"/default", nil) })
+	// The agent may not read this yet.
+	set(Object{"bpfEnabled": true})
+	silent(t, n)
+
+	rule := Rule(felix.group, felix.plural, "get")
+	rule["resourceNames"] = []string{"default"}
+	n.Grant(rule)
+	const mode, older = "bpfConnectTimeLoadBalancing", "bpfConnectTimeLoadBalancingEnabled"
+	for _, harmful := range []Object{
+		{"bpfEnabled": true},
+		{"bpfEnabled": true, mode: "TCP", older: false},
+		{"bpfEnabled": true, mode: "Enabled"},
+		{"bpfEnabled": true, older: true},
+	} {
+		set(harmful)
+		finding(t, n, "calico-connect-time-lb", mode+"=Disabled")
+	}
+	for _, harmless := range []Object{
+		{},
+		{"bpfEnabled": false, mode: "TCP"},
+		{"bpfEnabled": true, mode: "Disabled"},
+		{"bpfEnabled": true, older: false},
+	} {
+		set(harmless)
+		silent(t, n)
+	}
 }
 
 func TestDoctorOnAMultusNode(t *testing.T) {

@@ -2,12 +2,14 @@ package inspect
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
+	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/rules"
 	"istio-cni/pkg/settings"
 )
@@ -29,8 +31,9 @@ type evidence struct {
 	dropIn bool
 	// uncalledPods counts the pods that have started without the plugin, if it has never been called.
 	uncalledPods int
-	// cilium is the data of Cilium's ConfigMap.
-	cilium map[string]string
+	// cilium and calico are zero where the settings of that primary CNI are absent, or may not be read.
+	cilium ciliumConfig
+	calico kube.FelixConfiguration
 	pods   []Pod
 	probes []*probe
 }
@@ -41,11 +44,12 @@ func runChecks(found evidence) []agentapi.Finding {
 	checkKernel(&f, found)
 	checkPeers(&f, found)
 	checkCilium(&f, found)
+	checkCalico(&f, found.calico)
 	for _, pod := range found.pods {
 		checkPod(&f, pod, found)
 	}
 	for _, probe := range found.probes {
-		checkProbe(&f, probe)
+		checkProbe(&f, probe, found)
 	}
 	slices.SortStableFunc(f, func(a, b agentapi.Finding) int {
 		return cmp.Or(cmp.Compare(a.Check, b.Check), cmp.Compare(a.Problem, b.Problem))
@@ -89,25 +93,6 @@ func checkPeers(f *agentapi.Findings, found evidence) {
 	}
 }
 
-func checkCilium(f *agentapi.Findings, found evidence) {
-	config, set := found.cilium, found.settings
-	if config["cni-exclusive"] == "true" && set.Install.Chained && !found.dropIn {
-		f.Add("cilium-exclusive", "Cilium runs in exclusive mode, in which it removes our entry from its config.",
-			"Set cni.exclusive=false in Cilium's chart.")
-	}
-	if config["enable-bpf-masquerade"] == "true" && set.Mesh.Ambient {
-		f.Add("cilium-masquerade", "Cilium masquerades in BPF, which breaks the health probes of ambient pods.",
-			"Set bpf.masquerade=false in Cilium's chart.")
-	}
-	replacesKubeProxy := slices.Contains([]string{"true", "strict"}, config["kube-proxy-replacement"])
-	balancesSockets := replacesKubeProxy || config["bpf-lb-sock"] == "true"
-	if balancesSockets && config["bpf-lb-sock-hostns-only"] != "true" {
-		f.Add("cilium-socket-lb",
-			"Cilium's socket load balancer replaces a Service's address inside pods, so the mesh never sees the Service.",
-			"Set socketLB.hostNamespaceOnly=true in Cilium's chart.")
-	}
-}
-
 func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 	name := pod.Namespace + "/" + pod.Name
 	inMesh := pod.Mode != mesh.None
@@ -143,7 +128,7 @@ func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 	}
 }
 
-func checkProbe(f *agentapi.Findings, probe *probe) {
+func checkProbe(f *agentapi.Findings, probe *probe, found evidence) {
 	if probe.strictSecurityGroup {
 		f.AddFor(probe.pod, "eks-security-groups",
 			probe.pod+" has a security group in strict mode, which sends the node's traffic to it through the VPC.",
@@ -152,7 +137,21 @@ func checkProbe(f *agentapi.Findings, probe *probe) {
 	if probe.err != nil {
 		f.AddFor(probe.pod, "probe",
 			fmt.Sprintf("A health probe to %s at %s does not get through: %v", probe.pod, probe.addr, probe.err),
-			"Let the probe addresses through network policies and the node's firewall; "+
-				"with Cilium, set cilium.probePolicy=true in our chart.")
+			probeFix(probe.err, found))
 	}
+}
+
+// probeFix names network policies only for a probe that did not arrive, and whose loss has no known cause.
+func probeFix(err error, found evidence) string {
+	switch {
+	case found.cilium.skipsConntrack():
+		return ciliumConntrackFix
+	case masqueradeBreaksProbes(found):
+		return ciliumMasqueradeFix
+	case errors.Is(err, errUntranslated):
+		return "Look for a rule on the node that exempts pods' traffic from connection tracking, as Cilium's " +
+			"installNoConntrackIptablesRules does, or that translates its source before our rule."
+	}
+	return "Let the probe addresses through network policies and the node's firewall; " +
+		"with Cilium, set cilium.probePolicy=true in our chart."
 }

@@ -37,6 +37,8 @@ func (in *Inspector) findings(ctx context.Context, pods []Pod) []agentapi.Findin
 	}
 	if found.apiConnected {
 		found.cilium = in.ciliumConfig(ctx)
+		// Most clusters have no such kind, and Istio's chart does not allow the read.
+		found.calico, _ = in.API.FelixConfiguration(ctx)
 	}
 	if in.ProbeRule != nil {
 		found.probeRule = in.ProbeRule.Problem()
@@ -46,7 +48,7 @@ func (in *Inspector) findings(ctx context.Context, pods []Pod) []agentapi.Findin
 }
 
 // ciliumConfig is empty if Cilium's settings may not be read, as under Istio's chart.
-func (in *Inspector) ciliumConfig(ctx context.Context) map[string]string {
+func (in *Inspector) ciliumConfig(ctx context.Context) ciliumConfig {
 	for _, namespace := range []string{"kube-system", "cilium"} {
 		if config, _ := in.API.ConfigMap(ctx, namespace, "cilium-config"); len(config) > 0 {
 			return config

@@ -86,6 +86,9 @@ func (p *probe) try(ctx context.Context, host *netns.NS, source rules.ProbeSourc
 	}
 }
 
+// errUntranslated is the failure of a probe that reached the pod, so that no policy or firewall is to blame.
+var errUntranslated = errors.New("it was not given a probe address")
+
 func connect(ctx context.Context, listener *net.TCPListener, source rules.ProbeSource) error {
 	dialer := net.Dialer{Timeout: probeTimeout}
 	conn, err := dialer.DialContext(ctx, "tcp", listener.Addr().String())
@@ -96,14 +99,14 @@ func connect(ctx context.Context, listener *net.TCPListener, source rules.ProbeS
 	_ = listener.SetDeadline(time.Now().Add(probeTimeout))
 	accepted, err := listener.AcceptTCP()
 	if err != nil {
-		return errors.New("it was captured")
+		return fmt.Errorf("it was captured, since %w", errUntranslated)
 	}
 	defer func() { _ = accepted.Close() }()
 
 	// ztunnel would pass on a captured probe from the node's own address.
 	from := accepted.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 	if from != source.IPv4 && from != source.IPv6 {
-		return fmt.Errorf("it came from %s, and not from a probe address", from)
+		return fmt.Errorf("it came from %s, since %w", from, errUntranslated)
 	}
 	return nil
 }
