@@ -15,6 +15,8 @@ func (*story) pruneHistory(t *testing.T) {
 		_, err := live.StoredHistory(nodeName)
 		return err
 	})
+	// The nodes of earlier tests had gaps on purpose. Their histories outlive them, and would fail a later report.
+	kubectl(t, "delete", "nodehistories", "--field-selector", "metadata.name!="+nodeName)
 	expired, err := nodehistory.New(agentapi.History{Node: "expired", Until: time.Now().AddDate(0, 0, -31)})
 	Must(t, err)
 	live.API(t, "POST", nodehistory.Path, expired)
