@@ -8,7 +8,8 @@ import (
 )
 
 func TestSettingsBesideAValueFrom(t *testing.T) {
-	const spec = `spec: {template: {spec: {containers: [{envFrom: [{configMapRef: {name: istio-cni-config}}], env: [%s]}]}}}`
+	const spec = `spec: {template: {spec: {containers: [{
+		envFrom: [{configMapRef: {name: istio-cni-config}}], env: [%s]}]}}}`
 	config := map[string]string{"AMBIENT_ENABLED": "true", "HOST_PROBE_SNAT_IP": "overruled"}
 	const address = `{name: HOST_PROBE_SNAT_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}},`
 	for variable, isKnown := range map[string]bool{

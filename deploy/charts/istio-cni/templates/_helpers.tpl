@@ -94,7 +94,7 @@ templates go by cannot be one of them.
   {{- if not (and (eq (len $value) 1) (kindIs "map" $value.valueFrom) $value.valueFrom) }}
     {{- fail (printf "env.%s: give a plain value, or a valueFrom with its source and nothing beside it" $name) }}
   {{- else if has $name $readByChart }}
-    {{- fail (printf "env.%s cannot have a valueFrom, since the chart's objects depend on it: give a plain value" $name) }}
+    {{- fail (printf "env.%s cannot have a valueFrom, since the chart depends on it: give a plain value" $name) }}
   {{- end }}
 {{ quote $name }}: {{ toJson $value.valueFrom }}
 {{- end }}

@@ -63,7 +63,8 @@ resources: {{- toYaml $v.resources | nindent 2 }}
   valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}
 - name: POD_NAMESPACE
   valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}
-{{- range $name, $source := omit (include "istio-cni.envReferences" . | fromYaml) "NODE_NAME" "POD_NAME" "POD_NAMESPACE" }}
+{{- $references := include "istio-cni.envReferences" . | fromYaml }}
+{{- range $name, $source := omit $references "NODE_NAME" "POD_NAME" "POD_NAMESPACE" }}
 - name: {{ quote $name }}
   valueFrom: {{ toJson $source }}
 {{- end }}
