@@ -111,6 +111,10 @@ func (l *Legacy) readFamily(scope rules.Scope, f rules.Family, depth Depth) (see
 		return seen, err
 	}
 	socket, err := unix.Socket(int(f), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if errors.Is(err, unix.EAFNOSUPPORT) {
+		// A node booted with ipv6.disable=1 lists the tables of loaded modules, though no packet passes them.
+		return seen, nil
+	}
 	if err != nil {
 		return seen, err
 	}
