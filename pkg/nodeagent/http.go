@@ -28,7 +28,7 @@ func (s *server) listenHTTP() (servers []func(context.Context), err error) {
 		return servers, fmt.Errorf("serving health: %w", err)
 	}
 	if s.set.MetricsPort != 0 {
-		if err := listen(s.set.MetricsHost, s.set.MetricsPort, s.metrics.handler()); err != nil {
+		if err := listen(s.set.MetricsHost, s.set.MetricsPort, fewAtOnce(s.metrics.handler())); err != nil {
 			return servers, fmt.Errorf("serving metrics: %w", err)
 		}
 	}
@@ -46,7 +46,8 @@ func (s *server) inspectHandler() http.Handler {
 	mux := http.NewServeMux()
 	for _, op := range inspect.Questions {
 		mux.HandleFunc("GET "+agentapi.InspectPath+string(op), func(w http.ResponseWriter, r *http.Request) {
-			pod := agentapi.Sandbox{Namespace: r.FormValue("namespace"), Name: r.FormValue("name")}
+			query := r.URL.Query()
+			pod := agentapi.Sandbox{Namespace: query.Get("namespace"), Name: query.Get("name")}
 			w.Header().Set("Content-Type", "application/json")
 			_ = json.NewEncoder(w).Encode(s.answerOperator(r.Context(), agentapi.Request{Op: op, Sandbox: pod}))
 		})
@@ -57,11 +58,14 @@ func (s *server) inspectHandler() http.Handler {
 // serveHTTP serves one port until ctx is done.
 func serveHTTP(ctx context.Context, listener net.Listener, handler http.Handler) {
 	server := &http.Server{
-		Handler:      handler,
-		ReadTimeout:  10 * time.Second,
-		WriteTimeout: time.Minute,
-		IdleTimeout:  2 * time.Minute,
+		Handler:        withoutBody(handler),
+		ReadTimeout:    10 * time.Second,
+		WriteTimeout:   time.Minute,
+		MaxHeaderBytes: maxHeaderBytes,
+		ConnState:      new(connLimit).track,
 	}
+	// With one request to a connection, a client cannot hold a handler by leaving many answers unread.
+	server.SetKeepAlivesEnabled(false)
 	context.AfterFunc(ctx, func() { _ = server.Close() })
 	_ = server.Serve(listener)
 }
