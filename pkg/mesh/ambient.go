@@ -16,6 +16,10 @@ func (s Settings) ambientPlan(pod *Pod, why string) Plan {
 	for _, err := range r.errs {
 		plan.warnf("ignoring what is bad in %v", err)
 	}
+	if err := checkBudget(virtual, nil, nil, nil); err != nil {
+		plan.warnf("ignoring the virtual interfaces because of %v", err)
+		virtual = nil
+	}
 	plan.Capture.Ambient = &rules.Ambient{
 		DNS:               plan.boolean(pod.Annotations, annotation.DNSCapture, s.DNSCapture),
 		BypassInbound:     plan.boolean(pod.Annotations, annotation.BypassInbound, false),
@@ -39,6 +43,10 @@ func (p *Plan) readExclusions(annotations map[string]string) {
 	a.ExcludeOutboundPorts = list(&r, annotation.ExcludeOutboundPorts, rules.ParsePortRange)
 	a.ExcludeOutboundRanges = list(&r, annotation.ExcludeOutboundIPRanges, parsePrefix)
 	a.ExcludeInterfaces = list(&r, annotation.ExcludeInterfaces, rules.ParseInterface)
+	err := checkBudget(a.VirtualInterfaces, a.ExcludeInterfaces, a.ExcludeOutboundRanges, a.ExcludeOutboundPorts)
+	if err != nil {
+		r.errs = append(r.errs, err)
+	}
 	for _, err := range r.errs {
 		p.warnf("ignoring all exclusions because of %v", err)
 	}

@@ -104,5 +104,5 @@ func readAnnotations(s *rules.Sidecar, annotations map[string]string) error {
 		virtual, s.Kubevirt = annotation.KubevirtInterfaces, true
 	}
 	s.VirtualInterfaces = list(&r, virtual, rules.ParseInterface)
-	return errors.Join(r.errs...)
+	return errors.Join(append(r.errs, checkBudget(s.VirtualInterfaces, s.ExcludeInterfaces, ranges, nil))...)
 }

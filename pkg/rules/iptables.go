@@ -8,11 +8,12 @@ import (
 )
 
 // MaxIptablesRules limits a chain. iptables has no sets that every kernel offers, so a list becomes
-// a rule per item, and two lists in one rule multiply.
+// a rule per item, and two lists in one rule multiply. No plan comes near this limit, but a capture that an
+// earlier release recorded can.
 const MaxIptablesRules = 1 << 16
 
-// portsPerMatch fits multiport, which takes 15 values and counts a range as two.
-const portsPerMatch = 7
+// PortsPerMatch fits multiport, which takes 15 values and counts a range as two.
+const PortsPerMatch = 7
 
 // Builtin returns the name of the slot's built-in chain.
 func (s Slot) Builtin() string { return strings.ToUpper(string(s.Hook)) }
@@ -73,7 +74,7 @@ func (c Cond) iptables(f Family) []string {
 	switch {
 	case c.Negated && len(c.Prefixes) > 1:
 		c.Negated, c.Prefixes = false, otherRanges(f.Everything(), c.Prefixes)
-	case c.Negated && len(c.Ports) > portsPerMatch:
+	case c.Negated && len(c.Ports) > PortsPerMatch:
 		c.Negated, c.Ports = false, otherPorts(c.Ports)
 	}
 	not := ""
@@ -124,7 +125,7 @@ func eachWith[T fmt.Stringer](flag string, items []T) []string {
 }
 
 func multiport(flag string, c Cond) (options []string) {
-	for chunk := range slices.Chunk(c.items(), portsPerMatch) {
+	for chunk := range slices.Chunk(c.items(), PortsPerMatch) {
 		options = append(options, "-m multiport "+flag+strings.ReplaceAll(strings.Join(chunk, ","), "-", ":"))
 	}
 	return options
