@@ -98,6 +98,7 @@ func (m *machine) hostRule(onChange func()) *hostprobe.Host {
 func (m *machine) forPod(ns *netns.NS, onChange func()) sandbox.Kernel {
 	return &redirect.Pod{
 		NS:       ns,
+		Host:     m.Host,
 		Backend:  m.Backend,
 		Protect:  m.set.ProtectRules != settings.Off && m.Unprotectable == nil,
 		Watcher:  m.watcher,

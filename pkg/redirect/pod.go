@@ -22,6 +22,9 @@ import (
 type Pod struct {
 	NS      *netns.NS
 	Backend rules.Backend
+	// Host, if set, is the node's namespace. It shows the way to the node from a pod that has replaced its
+	// default route.
+	Host *netns.NS
 	// Protect asks for rules that nothing in the pod can change while the Pod is open.
 	Protect bool
 	// Watcher, if set, calls OnChange when somebody else changes the namespace's rules, links, addresses

@@ -117,7 +117,7 @@ func (p *pass) diffRoutingNow() (routing.Diff, error) {
 		return routing.Diff{}, nil
 	}
 	want := routingFor(now, p.layout)
-	want.LoWasDown = p.loWasDown
+	want.LoWasDown, want.Host = p.loWasDown, p.Host
 	return p.router.Diff(want, p.network, routing.OnlyWanted)
 }
 

@@ -20,7 +20,15 @@ func targetOf(c rules.Capture, n routing.Network) netfilter.Target {
 // routingFor returns the routing that a target's rules need.
 func routingFor(t netfilter.Target, layout routing.Layout) routing.Want {
 	alias := t.Capture.Sidecar != nil && proxiedStack(t) == rules.DualStack
-	return routing.Want{Policy: rules.PolicyOf(t.Capture), Alias: alias, Stack: proxiedStack(t), Layout: layout}
+	want := routing.Want{Policy: rules.PolicyOf(t.Capture), Alias: alias, Stack: proxiedStack(t), Layout: layout}
+	// Istio would never remove a probe route, so a pod that is handed back has none.
+	if ambient := t.Capture.Ambient; ambient != nil && layout == routing.Ours {
+		want.Probe.IPv4 = ambient.Probe.IPv4
+		if t.Stack == rules.DualStack {
+			want.Probe.IPv6 = ambient.Probe.IPv6
+		}
+	}
+	return want
 }
 
 // proxiedStack returns the families whose traffic goes to the proxy.

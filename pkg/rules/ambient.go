@@ -42,7 +42,7 @@ func (a *Ambient) inbound(in Chain) {
 		in.Pass(annotation.BypassInbound)
 		return
 	}
-	in.Pass(whyProbe, TCP, fromAddr(a.Probe.of(in.family)))
+	in.Pass(whyProbe, TCP, fromAddr(a.Probe.Of(in.family)))
 	in.Pass(whyHBONE, TCP, toPort(hbonePort))
 	in.Pass(annotation.ExcludeInterfaces, ArrivesOn(a.ExcludeInterfaces))
 	in.Pass(annotation.ExcludeInboundPorts, TCP, ToPorts(a.ExcludeInboundPorts))
@@ -51,7 +51,7 @@ func (a *Ambient) inbound(in Chain) {
 
 func (a *Ambient) outbound(out Chain) {
 	excludedPorts := ToPorts(a.ExcludeOutboundPorts)
-	out.Pass(whyProbe, TCP, toAddr(a.Probe.of(out.family)))
+	out.Pass(whyProbe, TCP, toAddr(a.Probe.Of(out.family)))
 	out.Pass(whyProxy, byZtunnel())
 	out.Pass(annotation.ExcludeInterfaces, LeavesBy(a.ExcludeInterfaces))
 	out.Pass(annotation.ExcludeOutboundPorts, TCP, excludedPorts)

@@ -72,7 +72,8 @@ func DefaultProbeSource() ProbeSource {
 	}
 }
 
-func (p ProbeSource) of(f Family) netip.Addr {
+// Of returns the address of one family.
+func (p ProbeSource) Of(f Family) netip.Addr {
 	if f == IPv6 {
 		return p.IPv6
 	}

@@ -12,8 +12,8 @@ import (
 // rule that rejects, that needs no further table or module, and spares connections that are under way.
 const ResetPort = 4
 
-// primaryInterface is the name that runtimes give a pod's interface on the cluster's network.
-const primaryInterface = "eth0"
+// PrimaryInterface is the name that runtimes give a pod's interface on the cluster's network.
+const PrimaryInterface = "eth0"
 
 const whyReset = "the proxy lacks " + annotation.ProxyDualStack + ", so clients must fall back to IPv4"
 
@@ -39,11 +39,11 @@ func (c Capture) ForSandbox(assigned []netip.Addr, byInterface map[string][]neti
 // ownAddresses returns the addresses that the pod's status will have, the assigned ones first. Those of
 // further interfaces count only if the primary one has none, and those of excluded interfaces never do.
 func (s *Sidecar) ownAddresses(assigned []netip.Addr, byInterface map[string][]netip.Addr) (own []netip.Addr) {
-	hasPrimary := len(byInterface[primaryInterface]) > 0 && !s.excludes(primaryInterface)
+	hasPrimary := len(byInterface[PrimaryInterface]) > 0 && !s.excludes(PrimaryInterface)
 	assigned = slices.Clone(assigned)
 	for _, name := range slices.Sorted(maps.Keys(byInterface)) {
 		addrs := byInterface[name]
-		if s.excludes(name) || hasPrimary && name != primaryInterface {
+		if s.excludes(name) || hasPrimary && name != PrimaryInterface {
 			assigned = slices.DeleteFunc(assigned, func(a netip.Addr) bool { return slices.Contains(addrs, a) })
 		} else {
 			own = append(own, addrs...)

@@ -13,7 +13,7 @@ func BuildHost(probe ProbeSource, users []uint32, stack Stack, format Format) *S
 		senders = []Cond{fromLocalSocket}
 	}
 	for _, f := range stack.Families() {
-		action := Action{Verb: SourceNAT, Addr: probe.of(f)}
+		action := Action{Verb: SourceNAT, Addr: probe.Of(f)}
 		for _, sender := range senders {
 			set.Chain(NATPost, f).Add("health probes of ambient pods", action, TCP, sender, toEnrolledPod)
 		}

@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"istio-cni/pkg/redirect/nlsock"
@@ -85,6 +87,33 @@ func (n Network) ByInterface() (map[string][]netip.Addr, error) {
 	return byName, nil
 }
 
+// addrOn returns an interface's first address of a family, or the zero value.
+func (n Network) addrOn(link int, f rules.Family) netip.Addr {
+	for i, addr := range n.Addrs {
+		if n.links[i] == link && rules.FamilyOf(addr) == f {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+// HasUplink reports whether any interface, up or down, is the primary one, leads to another namespace or is
+// hardware. A pod's own tunnels and bridges outlast a DEL, as do devices such as tunl0 that every namespace has.
+func (r *Router) HasUplink() (bool, error) {
+	if err := r.dial(); err != nil {
+		return false, err
+	}
+	links, err := r.handle.LinkList()
+	if err != nil {
+		return false, fmt.Errorf("listing interfaces: %w", err)
+	}
+	return slices.ContainsFunc(links, func(link netlink.Link) bool {
+		attrs := link.Attrs()
+		isHardware := link.Type() == "device" && attrs.Index != loIndex
+		return attrs.Name == rules.PrimaryInterface || attrs.NetNsID >= 0 || isHardware
+	}), nil
+}
+
 // AddrOf converts an address from the netlink library.
 func AddrOf(ip net.IP) netip.Addr {
 	addr, _ := netip.AddrFromSlice(ip)
@@ -95,3 +124,5 @@ func AddrOf(ip net.IP) netip.Addr {
 func IPNet(p netip.Prefix) *net.IPNet {
 	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
 }
+
+func hostNet(addr netip.Addr) *net.IPNet { return IPNet(netip.PrefixFrom(addr, addr.BitLen())) }

@@ -1,6 +1,7 @@
 package routing
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"istio-cni/pkg/netns"
 	"istio-cni/pkg/rules"
 )
 
@@ -111,7 +113,13 @@ func (r *Router) eachRoute(visit func(netlink.Route) bool) error {
 	return nil
 }
 
-func (r *Router) readRules() (map[rules.Family]*state, error) {
+// A reading is all that is read of one family.
+type reading struct {
+	state
+	probe *probeState
+}
+
+func (r *Router) readRules() (map[rules.Family]*reading, error) {
 	if err := r.dial(); err != nil {
 		return nil, err
 	}
@@ -119,23 +127,30 @@ func (r *Router) readRules() (map[rules.Family]*state, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listing routing rules: %w", err)
 	}
-	states := map[rules.Family]*state{rules.IPv4: {tables: map[int]table{}}, rules.IPv6: {tables: map[int]table{}}}
+	states := map[rules.Family]*reading{}
+	for _, f := range rules.DualStack.Families() {
+		states[f] = &reading{state{tables: map[int]table{}}, newProbeState()}
+	}
 	for _, one := range listed {
-		if s := states[rules.Family(one.Family)]; s != nil {
+		if s := states[rules.Family(one.Family)]; s != nil && !s.probe.noteRule(one) {
 			s.rules = append(s.rules, ruleOf(one))
 		}
 	}
 	return states, nil
 }
 
-func (r *Router) read() (map[rules.Family]*state, error) {
+func (r *Router) read(probe rules.ProbeSource) (map[rules.Family]*reading, error) {
 	states, err := r.readRules()
 	if err != nil {
 		return nil, err
 	}
 	return states, r.eachRoute(func(route netlink.Route) bool {
 		s := states[rules.Family(route.Family)]
-		if s != nil && mayUse(route.Table) {
+		if s == nil {
+			return true
+		}
+		s.probe.noteRoute(route, probe.Of(rules.Family(route.Family)))
+		if mayUse(route.Table) {
 			t, isOurs := s.tables[route.Table], isLocalRoute(route)
 			s.tables[route.Table] = table{t.deliversLocally || isOurs, t.hasOthers || !isOurs}
 		}
@@ -149,6 +164,9 @@ type Want struct {
 	Alias  bool
 	Stack  rules.Stack
 	Layout Layout
+	// Probe, if set, holds the addresses that must lead back to the node, whose namespace is Host.
+	Probe rules.ProbeSource
+	Host  *netns.NS
 	// LoWasDown says that lo has been down since the routing was last right. The kernel then drops the
 	// IPv6 route and the alias by itself, so their absence is Outdated and no fault.
 	LoWasDown bool
@@ -161,6 +179,7 @@ type Diff struct {
 	Drift rules.Drift
 
 	families              map[rules.Family]changes
+	probes                []probeChanges
 	addAlias, removeAlias bool
 }
 
@@ -186,12 +205,16 @@ func (r *Router) Diff(want Want, n Network, search Search) (d Diff, err error) {
 	if want.Policy == (rules.Policy{}) && search == OnlyWanted {
 		return d, nil
 	}
-	states, err := r.read()
+	states, err := r.read(want.Probe)
 	if err != nil {
 		return d, err
 	}
 	d.families = map[rules.Family]changes{}
 	for f, s := range states {
+		if c := r.probeChanges(&s.state, s.probe, want.Probe.Of(f), n, want.Host); !c.empty() {
+			// It follows the pod's own routes, and capture does not depend on it.
+			d.probes, d.Drift = append(d.probes, c), cmp.Or(d.Drift, rules.Outdated)
+		}
 		policy := want.Policy
 		if f == rules.IPv6 {
 			if !n.LoIPv6 && policy != (rules.Policy{}) {
@@ -226,7 +249,7 @@ func (d Diff) Empty() bool {
 			return false
 		}
 	}
-	return !d.addAlias && !d.removeAlias
+	return len(d.probes) == 0 && !d.addAlias && !d.removeAlias
 }
 
 // ChangesAddresses reports whether the diff makes the Network that it was made for out of date.
@@ -270,6 +293,9 @@ func (r *Router) Add(d Diff) (err error) {
 			err = errors.Join(err, r.count(r.handle.RuleAdd(one.netlink(f))))
 		}
 	}
+	for _, c := range d.probes {
+		err = errors.Join(err, r.addProbeRoute(c))
+	}
 	if err != nil {
 		return fmt.Errorf("adding policy routes: %w", err)
 	}
@@ -293,6 +319,9 @@ func (r *Router) Remove(d Diff) (err error) {
 			err = errors.Join(err, r.count(r.handle.RuleDel(one.netlink(f))))
 		}
 	}
+	for _, c := range d.probes {
+		err = errors.Join(err, r.removeProbeRoute(c))
+	}
 	if d.removeAlias {
 		err = errors.Join(err, r.count(r.handle.AddrDel(lo(), aliasAddr())))
 	}
@@ -313,7 +342,7 @@ func (r *Router) HasRuleFor(mark uint32) (bool, error) {
 
 // Delivers reports whether packets with a mark are delivered locally in each family, in any layout.
 func (r *Router) Delivers(mark uint32, families []rules.Family) (bool, error) {
-	states, err := r.read()
+	states, err := r.read(rules.ProbeSource{})
 	if err != nil {
 		return false, err
 	}
