@@ -133,6 +133,7 @@ func (k *fakeKernel) State() (state redirect.State) {
 func (k *fakeKernel) Addresses() ([]netip.Addr, error)     { return []netip.Addr{podAddr}, nil }
 func (k *fakeKernel) HasAmbientRouting() (bool, error)     { return k.rules().Ambient != nil, nil }
 func (k *fakeKernel) Dump(context.Context) (string, error) { return "the kernel's rules", nil }
+func (k *fakeKernel) HasUplink() (bool, error)             { return true, nil }
 func (k *fakeKernel) Close()                               {}
 
 // A fakeZtunnel gives one answer to everything.

@@ -56,6 +56,7 @@ func (r *reconciler) subject(p *pod) sandbox.Subject {
 		Namespace:   p.obj.Namespace,
 		Name:        p.obj.Name,
 		IPs:         p.obj.IPs(),
+		Terminating: p.obj.DeletionTimestamp != nil,
 		CgroupNames: p.obj.CgroupNames,
 		PodExists:   func(uid string) bool { return r.cache.Pod(uid) != nil },
 	}

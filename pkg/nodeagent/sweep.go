@@ -31,7 +31,8 @@ func (r *reconciler) uidsOutsideTable() []string {
 	return slices.DeleteFunc(known, func(uid string) bool { return r.pods.peek(uid) != nil })
 }
 
-// isSettled reports that a sync would find nothing to do, unless an event says otherwise.
+// isSettled reports that a sync would find nothing to do and that nothing is owed to the pod, unless an event
+// says otherwise.
 func (r *reconciler) isSettled(uid string) bool {
 	p := r.pods.lockOrWake(uid)
 	if p == nil {
@@ -44,10 +45,13 @@ func (r *reconciler) isSettled(uid string) bool {
 	switch {
 	case p.obj == nil || p.fromRecord || !isAsGoodAsItGets || last.contested:
 		return false
+	case p.slot.OwesRecord():
+		return false
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.
 		return last.status.Mode == mesh.None || len(p.obj.IPs()) == 0 || p.obj.Finished()
-	case last.rulesInPlace && !box.Kernel.State().Watched:
+	case last.rulesInPlace && (!box.Kernel.State().Watched || box.Kernel.State().OtherOwner):
+		// The kernel reports neither a change to such rules, nor that their owner has let go.
 		return false
 	}
 	return p.slot.Settled()

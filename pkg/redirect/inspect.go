@@ -28,6 +28,17 @@ func (p *Pod) HasAmbientRouting() (found bool, err error) {
 	return found, err
 }
 
+// HasUplink reports whether the namespace still has an interface such as a network plugin gives it.
+func (p *Pod) HasUplink() (found bool, err error) {
+	err = p.NS.Do(func() (err error) {
+		var router routing.Router
+		defer router.Close()
+		found, err = router.HasUplink()
+		return err
+	})
+	return found, err
+}
+
 // ForNewSandbox returns c with what the sandbox's addresses decide, as rules.Capture.ForSandbox says.
 // In a cluster whose primary family is IPv6 nothing is reset, in whatever order a CNI lists a pod's addresses.
 func ForNewSandbox(ns *netns.NS, c rules.Capture, assigned []netip.Addr, ipv6Primary bool) rules.Capture {

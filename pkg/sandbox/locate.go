@@ -37,6 +37,8 @@ const (
 type Subject struct {
 	Namespace, Name string
 	IPs             []netip.Addr
+	// Terminating says that the pod is being deleted, so that it gets no further sandbox.
+	Terminating bool
 	// CgroupNames returns the names by which a cgroup's path can name the pod.
 	CgroupNames func() []string
 	// PodExists reports whether the API server still has another pod.
@@ -49,6 +51,7 @@ type Subject struct {
 
 // Locate brings the slot up to date. It never waits for a scan.
 func (s *Slot) Locate(ctx context.Context, pod Subject, effort Effort) Change {
+	s.retryRecord()
 	s.locate(ctx, pod, effort)
 	return s.takeChange()
 }
@@ -101,6 +104,9 @@ func (s *Slot) refresh(ctx context.Context, effort Effort) {
 		if addrs, err := box.Kernel.Addresses(); err == nil {
 			box.Addrs = addrs
 		}
+		if box.isTornDown(box.IPs) {
+			s.end(ctx)
+		}
 	}
 }
 
@@ -126,11 +132,16 @@ func (s *Slot) reopen(ctx context.Context, pod Subject) *record.Record {
 	if errors.Is(err, record.ErrUnusable) {
 		s.registry.Records.Remove(s.uid)
 	}
-	if r == nil || s.registry.OwnerOf(r.NS).UID != "" {
+	if r == nil || s.registry.OwnerOf(r.NS).UID != "" || r.NS == s.unremoved {
 		return r
 	}
 	box := s.openAt(s.registry.Finder.pathTo(r.Path, r.NS), r.NS)
 	if box == nil {
+		return r
+	}
+	if box.isTornDown(r.IPs) {
+		box.close()
+		s.noteMissedEnd()
 		return r
 	}
 	// The kernel reuses the numbers of namespaces and of processes, so only a mount's name proves much.
@@ -180,7 +191,44 @@ func (s *Slot) search(ctx context.Context, pod Subject, processes *scan, recorde
 		s.end(ctx)
 	case s.current == nil && len(pod.GuessIPs) > 0:
 		s.guess(ctx, pod, processes)
+	case s.current == nil && pod.Terminating && s.endedAt.IsZero() && !s.mayHaveNetwork(pod, processes):
+		s.noteMissedEnd()
 	}
+}
+
+// noteMissedEnd is for a sandbox that ended while no agent held it. Its pod has none, rather than an unknown one.
+func (s *Slot) noteMissedEnd() {
+	if s.current == nil && s.endedAt.IsZero() {
+		s.endedAt, s.change.Ended = time.Now(), true
+	}
+}
+
+// mayHaveNetwork reports half of the evidence that a search needs: a namespace that is nobody's has the pod's
+// address, or has a process of the pod and is not torn down.
+func (s *Slot) mayHaveNetwork(pod Subject, processes *scan) bool {
+	finder, names := s.registry.Finder, pod.CgroupNames()
+	for id := range processes.pids {
+		if s.registry.OwnerOf(id).UID != "" {
+			continue
+		}
+		if overlap(pod.IPs, finder.addresses(processes, id)) {
+			return true
+		}
+		found, ok := finder.inNamespace(processes, id, names)
+		if !ok {
+			continue
+		}
+		box := s.openAt(finder.procFile(found.pid, "ns/net"), id)
+		if box == nil {
+			return true
+		}
+		isTornDown := box.isTornDown(pod.IPs)
+		box.close()
+		if !isTornDown {
+			return true
+		}
+	}
+	return false
 }
 
 // mayTake keeps a search from going back to the sandbox that the pod has just left.
@@ -227,6 +275,11 @@ func (s *Slot) take(ctx context.Context, pod Subject, processes *scan, found pro
 	hostPath, ours := s.pathOf(processes, found)
 	box := s.openAt(ours, found.ns)
 	if box == nil {
+		return
+	}
+	if !overlap(pod.IPs, box.Addrs) {
+		// It has lost the address since the scan.
+		box.close()
 		return
 	}
 	r := pod.record(hostPath, box)

@@ -158,6 +158,7 @@ type fakeKernel struct {
 	Kernel
 	addrs    []netip.Addr
 	hasRules bool
+	tornDown bool
 }
 
 func (k *fakeKernel) Check(context.Context, rules.Capture) (rules.Drift, error) {
@@ -174,4 +175,5 @@ func (k *fakeKernel) Remove(context.Context) error {
 
 func (k *fakeKernel) Addresses() ([]netip.Addr, error) { return k.addrs, nil }
 func (k *fakeKernel) HasAmbientRouting() (bool, error) { return k.hasRules, nil }
+func (k *fakeKernel) HasUplink() (bool, error)         { return !k.tornDown, nil }
 func (k *fakeKernel) Close()                           {}

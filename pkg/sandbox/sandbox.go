@@ -25,6 +25,7 @@ type Kernel interface {
 	HandBack(context.Context, rules.Flavours, rules.Capture) error
 	Remove(context.Context) error
 	Addresses() ([]netip.Addr, error)
+	HasUplink() (bool, error)
 	HasAmbientRouting() (bool, error)
 	Dump(context.Context) (string, error)
 	State() redirect.State
@@ -68,8 +69,18 @@ func (s *Sandbox) AssignedAddrs(reported []netip.Addr) []netip.Addr {
 	return s.IPs
 }
 
-// lostAddresses is what the primary plugin's DEL leaves, and also a pod that is renewing its lease.
+// lostAddresses is true while the primary plugin's DEL is under way, and also of a pod that is renewing its lease.
 func (s *Sandbox) lostAddresses() bool { return len(s.Addrs) == 0 && len(s.IPs) > 0 }
+
+// isTornDown reports that the primary plugin's DEL has run: the sandbox has lost both the addresses that it was
+// given and its interface. The namespace and its processes can outlast that.
+func (s *Sandbox) isTornDown(assigned []netip.Addr) bool {
+	if len(assigned) == 0 || overlap(assigned, s.Addrs) {
+		return false
+	}
+	hasUplink, err := s.Kernel.HasUplink()
+	return err == nil && !hasUplink
+}
 
 func (s *Sandbox) close() {
 	s.Kernel.Close()

@@ -29,6 +29,10 @@ type Slot struct {
 	// sought holds the addresses of the search that is going on, and soughtSince when it began.
 	sought      []netip.Addr
 	soughtSince time.Time
+	// unsaved says that the current sandbox's record is out of date. unremoved, if set, is an ended sandbox
+	// that still has one.
+	unsaved   bool
+	unremoved netns.ID
 	// change collects the result of the call that is going on.
 	change Change
 }
@@ -130,9 +134,32 @@ func (s *Slot) Unenroll() {
 }
 
 func (s *Slot) save() {
-	if err := s.registry.Records.Save(s.uid, s.current.Record); err != nil {
-		s.registry.Log.Warn("cannot record the sandbox, so a restart will have to search for it",
+	err := s.registry.Records.Save(s.uid, s.current.Record)
+	if err != nil && !s.unsaved {
+		s.registry.Log.Warn("cannot record the sandbox, so a restart will have to search for it; trying again",
 			"pod", s.current.Namespace+"/"+s.current.Name, "error", err)
+	}
+	s.unsaved = err != nil
+}
+
+func (s *Slot) removeRecordOf(id netns.ID) {
+	s.unremoved = netns.ID{}
+	// The plugin, working alone, may have recorded the pod's next sandbox.
+	if s.registry.Records.TryRemoveUnless(s.uid, func(r *record.Record) bool { return r.NS != id }) != nil {
+		s.unremoved = id
+	}
+}
+
+// OwesRecord reports that a write or a removal of the pod's record has failed. Locate tries it again.
+func (s *Slot) OwesRecord() bool { return s.unsaved || s.unremoved != netns.ID{} }
+
+func (s *Slot) retryRecord() {
+	if s.unremoved != (netns.ID{}) {
+		s.removeRecordOf(s.unremoved)
+	}
+	// The record of a sandbox that has gone must not replace one that the plugin has written since.
+	if s.unsaved && !s.current.anchorGone() {
+		s.save()
 	}
 }
 
@@ -147,13 +174,14 @@ func (s *Slot) End(ctx context.Context) Change {
 }
 
 func (s *Slot) end(ctx context.Context) {
-	box, records := s.current, s.registry.Records
+	box := s.current
 	if box == nil {
-		records.Remove(s.uid)
+		s.registry.Records.Remove(s.uid)
+		s.retryRecord()
 		return
 	}
-	// The plugin, working alone, may have recorded the pod's next sandbox.
-	records.RemoveUnless(s.uid, func(r *record.Record) bool { return r.NS != box.NS })
+	s.unsaved = false
+	s.removeRecordOf(box.NS)
 	if box.Guessed && s.registry.OwnerOf(box.NS).UID == s.uid {
 		if err := box.Kernel.Remove(ctx); err != nil {
 			s.registry.Log.Warn("cannot remove the rules from a sandbox that may be another pod's",
@@ -173,7 +201,7 @@ func (s *Slot) Close() {
 	if s.current != nil {
 		s.registry.give(s.current.NS, s.uid)
 		s.current.close()
-		s.current = nil
+		s.current, s.unsaved = nil, false
 	}
 }
 
@@ -203,6 +231,10 @@ func (s *Slot) attach(ctx context.Context, box *Sandbox, r record.Record) {
 		box.HasRules = box.HasRules || old.HasRules
 	case old != nil:
 		s.end(ctx)
+	}
+	if s.unremoved == r.NS {
+		// The number is the new sandbox's now, and so is the record.
+		s.unremoved = netns.ID{}
 	}
 	owner := Owner{UID: s.uid, ContainerID: r.ContainerID, Network: r.Network, NS: r.NS, Since: time.Now()}
 	if loser := s.registry.take(owner); loser != "" {

@@ -76,6 +76,8 @@ type State struct {
 	Protected bool
 	// Unprotected says why they are not protected, if Protect was asked for.
 	Unprotected string
+	// OtherOwner says that another process, such as the agent before this one, has the table for now.
+	OtherOwner bool
 	// Watched says that every change to the rules brings a notification. Legacy iptables sends none.
 	Watched bool
 }
@@ -241,6 +243,7 @@ func (s *Syncer) updateState(d diff, target Target) {
 	owned, obstacle := s.table.Protection()
 	s.state = State{Backend: d.backend, OwnNAT: d.ownNAT, OwnFirst: d.ownFirst}
 	s.state.Protected = owned && d.backend == rules.Nftables
+	s.state.OtherOwner = errors.Is(obstacle, nft.ErrOtherOwner)
 	if !s.config.Protect || s.state.Protected || !target.wantsRules() {
 		return
 	}

@@ -123,12 +123,19 @@ func (s Store) Load(uid string) (*Record, error) {
 	return &r, nil
 }
 
-// RemoveUnless deletes a pod's record unless keep approves of it. A record that cannot be read just now stays.
-func (s Store) RemoveUnless(uid string, keep func(*Record) bool) {
+// RemoveUnless is TryRemoveUnless for a caller that will not try again.
+func (s Store) RemoveUnless(uid string, keep func(*Record) bool) { _ = s.TryRemoveUnless(uid, keep) }
+
+// TryRemoveUnless deletes a pod's record unless keep approves of it. A record that cannot be read just now stays.
+func (s Store) TryRemoveUnless(uid string, keep func(*Record) bool) error {
 	r, err := s.Load(uid)
 	if errors.Is(err, ErrUnusable) || err == nil && (r == nil || !keep(r)) {
-		s.Remove(uid)
+		err = os.Remove(s.path(uid))
 	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 // SavedAt returns when a pod's record was last written, or the zero time if there is none.
