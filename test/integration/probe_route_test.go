@@ -56,7 +56,7 @@ func TestProbesReachAnAmbientPodWithAnotherDefaultRoute(t *testing.T) {
 			if isLate {
 				s.remove()
 			} else {
-				Must(t, s.kernel.HandBack(t.Context(), rules.IptablesNft, s.capture))
+				Must(t, s.kernel.HandBack(t.Context(), inBothFamilies(rules.IptablesNft), s.capture))
 			}
 			expectProbeRoute(false)
 		}

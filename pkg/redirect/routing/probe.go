@@ -187,6 +187,10 @@ func (r *Router) hopToNode(s *probeState, probe netip.Addr, n Network, host *net
 	// The pod has lost its first default route. Answers go the way that they would go outside the mesh.
 	node := sourceOn(host, own)
 	if !node.IsValid() {
+		// What was found earlier is better than nothing.
+		if len(s.routes) > 0 && s.routes[0].link == link {
+			return s.routes[0].hop, true
+		}
 		return hop{}, false
 	}
 	routes, err := r.handle.RouteGetWithOptions(node.AsSlice(), &netlink.RouteGetOptions{OifIndex: link})
@@ -233,7 +237,9 @@ func (r *Router) removeProbeRoute(c probeChanges) (err error) {
 		err = errors.Join(err, r.count(r.handle.RuleDel(rule.netlink())))
 	}
 	for _, route := range c.removeRoutes {
-		anyHop := &netlink.Route{Table: route.table, Protocol: probeProtocol, Dst: hostNet(route.to)}
+		anyHop := &netlink.Route{
+			Table: route.table, Protocol: probeProtocol, Dst: hostNet(route.to), Scope: netlink.SCOPE_NOWHERE,
+		}
 		err = errors.Join(err, r.count(r.handle.RouteDel(anyHop)))
 	}
 	return err
