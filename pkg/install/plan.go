@@ -141,7 +141,8 @@ func (i *Installer) planStandalone(d *directory) editList {
 		data = wrap(data, entry.Name, entry.CNIVersion)
 	}
 	edits := []edit{{path: path, data: data, mode: i.fileMode(0o600)}}
-	return editList{config: path, noDropIn: "it needs CHAINED_CNI_PLUGIN=true", edits: append(edits, d.shadowRemovals()...)}
+	edits = append(edits, d.shadowRemovals()...)
+	return editList{config: path, noDropIn: "it needs CHAINED_CNI_PLUGIN=true", edits: edits}
 }
 
 func (i *Installer) inlineEntry() []byte {

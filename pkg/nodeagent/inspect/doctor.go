@@ -96,7 +96,8 @@ func checkPeers(f *agentapi.Findings, found evidence) {
 func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 	name := pod.Namespace + "/" + pod.Name
 	inMesh := pod.Mode != mesh.None
-	if inMesh && !found.settings.Install.Chained && !found.gateConnected && !mesh.MultusListsPlugin(pod.Object.Annotations[annotation.Networks]) {
+	if inMesh && !found.settings.Install.Chained && !found.gateConnected &&
+		!mesh.MultusListsPlugin(pod.Object.Annotations[annotation.Networks]) {
 		f.AddFor(name, "multus",
 			name+" lacks istio-cni in "+annotation.Networks+", so Multus starts it without the plugin.",
 			"Add "+mesh.MultusAttachment+" to that annotation; install-cni annotate does it for a manifest.")
