@@ -3,6 +3,7 @@ package integration
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
@@ -38,11 +39,14 @@ var chaosEvents = []chaosEvent{
 	{"lose or regain the API server", 6, func(w *world, _ *resident) { w.setOutage(!w.outage) }},
 	{"long outage", 1, (*world).startAfterLongOutage},
 	{"refuse patches", 1, (*world).refusePatches},
+	{"fill the disk", 5, func(w *world, _ *resident) { w.fillDisk() }},
+	{"stop under a slow API server", 2, (*world).stopUnderSlowServer},
+	{"restore etcd", 1, (*world).restoreEtcd},
 }
 
 // choose goes by weight, except that each event has one early turn, so that a short run has them all.
 func (w *world) choose(step int) chaosEvent {
-	const fewest, most, turnEvery = 4, 16, 10
+	const fewest, most, turnEvery = 4, 16, 9
 	switch {
 	case len(w.pods) < fewest:
 		return chaosEvents[0]
@@ -209,8 +213,7 @@ func (w *world) setOutage(on bool) {
 // startAfterLongOutage starts a pod that the agent knows, while the agent's watch is still backing off
 // and has not heard that the pod's namespace has joined the mesh.
 func (w *world) startAfterLongOutage(*resident) {
-	w.setOutage(false)
-	Eventually(w.t, settleLimit, w.agent.Ready)
+	w.awaitReady()
 	home := w.namespaces[0]
 	if home.ambient {
 		w.flip(home)
@@ -231,4 +234,48 @@ func (w *world) refusePatches(pod *resident) {
 	if w.allowPatches == nil {
 		w.allowPatches = w.node.RefusePatches(pod.Pod)
 	}
+}
+
+// awaitReady ends the faults that keep the agent from being ready.
+func (w *world) awaitReady() {
+	w.setOutage(false)
+	w.freeDisk()
+	Eventually(w.t, settleLimit, w.agent.Ready)
+}
+
+// stopUnderSlowServer wants an uninstall exactly if the DaemonSet has left the node, however late the agent hears.
+func (w *world) stopUnderSlowServer(*resident) {
+	w.awaitReady()
+	selectNodes := func(selector Object) {
+		template := Object{"spec": Object{"nodeSelector": selector}}
+		w.node.API(w.t, "PATCH", w.node.DaemonSet(), Object{"spec": Object{"template": template}})
+	}
+	uninstalls := w.IntN(2) == 0
+	if uninstalls {
+		selectNodes(Object{"pool": "other"})
+	}
+	thawed := make(chan struct{})
+	thaw := w.node.Freeze(w.t)
+	time.AfterFunc(1700*time.Millisecond, func() {
+		defer close(thawed)
+		thaw()
+	})
+	w.agent.Stop()
+	<-thawed
+	Must(w.t, Expect((w.node.Installed() != nil) == uninstalls, "the config is now %s", Read(w.node.Conflist)))
+	selectNodes(nil)
+	w.agent = w.node.StartAgent(Backends[w.backend])
+}
+
+// restoreEtcd takes the cluster back by writes that the agent has seen, and that change nothing else.
+func (w *world) restoreEtcd(pod *resident) {
+	w.awaitReady()
+	restore := w.node.BackUp(w.t)
+	for i := range 100 {
+		edit := Object{"metadata": Object{"labels": Object{"edit": strconv.Itoa(i)}}}
+		w.node.API(w.t, "PATCH", "/api/v1/namespaces/"+pod.home.name, edit)
+	}
+	pod.Patch("labels", Object{"edit": "last"})
+	time.Sleep(watchLag / 4)
+	restore()
 }

@@ -44,6 +44,8 @@ type world struct {
 	outage       bool
 	// allowPatches is nil unless an admission policy refuses the agent's writes.
 	allowPatches func()
+	// These fill the disk of the run directory, and make room again.
+	fillDisk, freeDisk func()
 
 	namespaces []*district
 	pods       []*resident
@@ -80,9 +82,11 @@ func (p *resident) mode() Mode {
 // TestChaos does what happens to a busy node, in an order from the seed, under the race detector. It
 // checks each pod at the moment that its ADD returns, and the whole node at each settling.
 func TestChaos(t *testing.T) {
-	n := newNode(t)
+	t.Parallel()
+	n := cluster.StartAnother(t).NewNode(t)
 	n.AgentBinary = Repo("bin/race/install-cni")
 	w := &world{dice: dice{rand.New(rand.NewPCG(*seed, 0))}, t: t, node: n, backend: "nftables"}
+	w.fillDisk, w.freeDisk = n.LimitRunDir()
 	for i := range 3 {
 		w.namespaces = append(w.namespaces, &district{name: n.Namespace(i > 0), ambient: i > 0})
 	}
@@ -155,6 +159,7 @@ func (w *world) settle() {
 	}
 	w.setOutage(false)
 	w.ztunnelDelay.Store(0)
+	w.freeDisk()
 	Eventually(w.t, settleLimit, w.agent.Ready)
 	for _, pod := range w.pods {
 		Eventually(w.t, settleLimit, func() error {
@@ -172,6 +177,7 @@ func (w *world) settle() {
 	}
 	Eventually(w.t, settleLimit, func() error { return errors.Join(w.verifyPods(), w.verifyNode()) })
 	Eventually(w.t, settleLimit, w.verifyStatus)
+	Eventually(w.t, settleLimit, w.verifyRecords)
 	Must(w.t, w.agent.Live())
 	w.history = nil
 }
@@ -249,6 +255,16 @@ func (w *world) verifyNode() (err error) {
 	return errors.Join(err, w.agent.Ready(),
 		Expect(slices.Equal(probed, ambientIPs), "the probe rule has %v, want %v", probed, ambientIPs),
 		Expect(len(served) == len(ambientIPs), "ztunnel has %d pods, want %d", len(served), len(ambientIPs)))
+}
+
+// verifyRecords wants each mesh pod's record to be on the disk, however full that has been.
+func (w *world) verifyRecords() (err error) {
+	for _, pod := range w.pods {
+		text := Read(w.node.RunDir + "/sandboxes/" + pod.UID + ".json")
+		says := map[Mode]string{Sidecar: `"sidecar"`, Ambient: `"ambient"`}[pod.mode()]
+		err = errors.Join(err, Expect(strings.Contains(text, says), "the record of %s is %q", pod, text))
+	}
+	return err
 }
 
 // verifyStatus wants the status to say of every pod what the packets have just shown, and to name no other.
