@@ -78,7 +78,7 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 	delete(stored, nodehistory.PrunedName)
 	for name, object := range stored {
 		// The node may have outlived its last write by as long as an idle agent waits between writes.
-		if period.overlaps(time.Time{}, object.Until.Add(longestRestart)) {
+		if period.overlaps(time.Time{}, object.Until.Add(longestSilence)) {
 			history, err := object.History()
 			history.Node = name
 			r.addNode(source{History: history, stored: err == nil, gone: true, err: err}, nil)

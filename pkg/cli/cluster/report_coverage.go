@@ -11,6 +11,10 @@ import (
 // longestRestart allows for an upgrade that pulls an image. A longer absence fails a report.
 const longestRestart = 5 * time.Minute
 
+// longestSilence is how old the stored history of a living node can be: an idle agent waits up to 5.5 minutes between
+// writes, and a write leaves out its last few seconds.
+const longestSilence = 6 * time.Minute
+
 // An Archive is what the API server keeps of the nodes' histories.
 type Archive struct {
 	// Objects are by name. Only those for which Needs is true have to be here.
