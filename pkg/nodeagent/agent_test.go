@@ -147,7 +147,8 @@ func TestASandboxKeepsTheSidecarCaptureThatItWasAddedWith(t *testing.T) {
 		r.putPod("ambient", edit)
 		r.sync()
 		explained := r.ask(agentapi.Explain).Pod
-		if held := r.sandbox("a").holds.Sidecar; held == nil || held.ExcludeOutboundPorts[0].First != 80 || !explained.Edited {
+		held := r.sandbox("a").holds.Sidecar
+		if held == nil || held.ExcludeOutboundPorts[0].First != 80 || !explained.Edited {
 			t.Errorf("after the edit %v it has %+v, explained as %+v", edit, held, explained)
 		}
 	}

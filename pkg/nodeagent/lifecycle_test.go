@@ -69,7 +69,8 @@ func (r *rig) add() (kernel *fakeKernel, reply agentapi.Reply) {
 	must(r.t, err)
 	defer ns.Close()
 	named := agentapi.Sandbox{Namespace: "shop", Name: "cart", UID: podUID, ContainerID: "a", Path: "/var/run/netns/a"}
-	reply, err = agentapi.Call(r.set.RunDir, time.Now().Add(time.Minute), agentapi.Request{Op: agentapi.Add, Sandbox: named}, ns)
+	request := agentapi.Request{Op: agentapi.Add, Sandbox: named}
+	reply, err = agentapi.Call(r.set.RunDir, time.Now().Add(time.Minute), request, ns)
 	must(r.t, err)
 	return r.kernelOf(ns.ID), reply
 }

@@ -29,7 +29,8 @@ const (
 // startPhases are those in which the agent does not know all the pods yet.
 var startPhases = []phase{phaseStarting, phaseStandby, phaseWaiting}
 
-// startGrace is how long after the start of a phase, or of listening, a request of the runtime's waits for the agent to serve.
+// startGrace is how long after the start of a phase, or of listening, a request of the runtime's waits for the
+// agent to serve.
 const startGrace = 3 * time.Second
 
 var errNotListed = errors.New("waiting for the API server's list of pods and namespaces")
