@@ -1,9 +1,7 @@
 package cluster
 
 import (
-	"cmp"
 	"encoding/json"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,8 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	netutils "k8s.io/utils/net"
 
-	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 )
 
@@ -56,99 +52,6 @@ func (p *Pod) Running() bool { return p.Phase == "Running" && !p.Terminating }
 // Finished reports whether the pod will never run again.
 func (p *Pod) Finished() bool { return p.Phase == "Succeeded" || p.Phase == "Failed" }
 
-// podExtras are the fields of the API's pod that mesh.Pod lacks.
-type podExtras struct {
-	Metadata struct {
-		CreationTimestamp time.Time
-		DeletionTimestamp *time.Time
-	}
-	Spec struct {
-		HostUsers                  *bool
-		SecurityContext            runAs
-		Containers, InitContainers []privileges
-	}
-	Status struct {
-		Phase  string
-		PodIPs []struct{ IP string }
-	}
-}
-
-type privileges struct {
-	Name, Image     string
-	Env             []struct{ Name, Value string }
-	SecurityContext struct {
-		runAs
-		Privileged   bool
-		Capabilities struct{ Add []string }
-	}
-}
-
-type runAs struct {
-	RunAsUser    *uint32
-	RunAsNonRoot *bool
-}
-
-func (p *Pod) readNodeUsers(ofPod runAs, containers []privileges) {
-	for _, c := range containers {
-		user := cmp.Or(c.SecurityContext.RunAsUser, ofPod.RunAsUser)
-		nonRoot := cmp.Or(c.SecurityContext.RunAsNonRoot, ofPod.RunAsNonRoot)
-		if user != nil && !slices.Contains(p.NodeUsers, *user) {
-			p.NodeUsers = append(p.NodeUsers, *user)
-		}
-		p.UnnamedNodeUser = p.UnnamedNodeUser || user == nil && nonRoot != nil && *nonRoot
-	}
-}
-
-func (p *Pod) readInspectPort(containers []privileges) {
-	p.InspectPort = p.Annotations[agentapi.InspectPortAnnotation]
-	for _, c := range containers {
-		for _, v := range c.Env {
-			if c.Name == "install-cni" && v.Name == "INSPECT_PORT" && v.Value != "" {
-				p.InspectPort = strings.TrimSpace(v.Value)
-			}
-		}
-	}
-}
-
-func (c privileges) mayWriteRules() bool {
-	isNetAdmin := func(name string) bool { return name == "ALL" || strings.HasSuffix(name, "NET_ADMIN") }
-	granted := c.SecurityContext.Privileged || slices.ContainsFunc(c.SecurityContext.Capabilities.Add, isNetAdmin)
-	return granted && !strings.HasPrefix(c.Name, "istio-")
-}
-
-// UnmarshalJSON reads the API's form, and drops its bulk.
-func (p *Pod) UnmarshalJSON(data []byte) error {
-	var extras podExtras
-	if err := json.Unmarshal(data, &extras); err != nil {
-		return err
-	}
-	if err := json.Unmarshal(data, &p.Pod); err != nil {
-		return err
-	}
-	p.Phase = extras.Status.Phase
-	p.Created = extras.Metadata.CreationTimestamp
-	p.Terminating = extras.Metadata.DeletionTimestamp != nil
-	p.UserNamespace = extras.Spec.HostUsers != nil && !*extras.Spec.HostUsers
-	containers := slices.Concat(extras.Spec.Containers, extras.Spec.InitContainers)
-	p.NetAdmin = slices.ContainsFunc(containers, privileges.mayWriteRules)
-	p.readInspectPort(extras.Spec.Containers)
-	if p.Spec.HostNetwork {
-		p.readNodeUsers(extras.Spec.SecurityContext, containers)
-	}
-	for _, reported := range extras.Status.PodIPs {
-		p.IPs = append(p.IPs, ParseAddrs(reported.IP)...)
-	}
-	if all := extras.Spec.Containers; p.Labels[AgentLabel] == agentapi.DaemonSetName && len(all) > 0 {
-		at := slices.IndexFunc(all, func(c privileges) bool { return c.Name == agentContainer })
-		p.AgentImage = all[max(at, 0)].Image
-	}
-	p.AppliedRedirection = appliedRedirection(p.Annotations)
-	p.Trim()
-	// A map keeps the room of the keys that are deleted from it.
-	p.Annotations = maps.Collect(maps.All(p.Annotations))
-	return nil
-}
-
 // ParseAddrs reads addresses as Kubernetes and the agent do, leading zeros and all. It leaves out what is no address.
 func ParseAddrs(texts ...string) (addrs []netip.Addr) {
 	for _, text := range texts {
@@ -157,15 +60,6 @@ func ParseAddrs(texts ...string) (addrs []netip.Addr) {
 		}
 	}
 	return addrs
-}
-
-func appliedRedirection(annotations map[string]string) string {
-	text := annotations["kubectl.kubernetes.io/last-applied-configuration"]
-	var applied Object
-	if !strings.Contains(text, annotation.Redirection) || json.Unmarshal([]byte(text), &applied) != nil {
-		return ""
-	}
-	return applied.Annotations[annotation.Redirection]
 }
 
 // DaemonSet is the agent's, or Istio's of the same name.

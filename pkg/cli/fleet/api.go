@@ -3,6 +3,7 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -34,8 +35,9 @@ const (
 
 // apiServer reads objects into the small types of package cluster.
 type apiServer struct {
-	config *rest.Config
-	client *rest.RESTClient
+	config   *rest.Config
+	client   *rest.RESTClient
+	sessions tls.ClientSessionCache
 }
 
 func newAPIServer(config *rest.Config) (*apiServer, error) {
@@ -47,7 +49,7 @@ func newAPIServer(config *rest.Config) (*apiServer, error) {
 	// The number of requests in flight is bounded instead, and a server's 429 is obeyed.
 	config.QPS = -1
 	client, err := rest.UnversionedRESTClientFor(config)
-	return &apiServer{config, client}, err
+	return &apiServer{config, client, tls.NewLRUClientSessionCache(1)}, err
 }
 
 // A query names some objects. All but group and resource may be empty.
@@ -95,26 +97,38 @@ func get[T any](ctx context.Context, a *apiServer, q query, name string) (*T, er
 }
 
 // list returns the objects for which keep is true, or all if that is nil.
-func list[T any](ctx context.Context, a *apiServer, q query, keep func(*T) bool) ([]*T, error) {
+func list[T any](ctx context.Context, a *apiServer, q query, keep func(*T) bool) (kept []*T, err error) {
+	err = each(ctx, a, q, func(item *T) {
+		if keep == nil || keep(item) {
+			kept = append(kept, item)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	return kept, nil
+}
+
+// each visits the objects, a page at a time.
+func each[T any](ctx context.Context, a *apiServer, q query, visit func(*T)) error {
 	type page struct {
 		Metadata struct{ Continue string }
 		Items    []*T
 	}
-	var kept []*T
 	next := ""
 	for {
 		got, err := decode[page](ctx, a.request(q).Param("limit", pageSize).Param("continue", next))
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for _, item := range got.Items {
-			if item != nil && (keep == nil || keep(item)) {
-				kept = append(kept, item)
+			if item != nil {
+				visit(item)
 			}
 		}
 		next = got.Metadata.Continue
 		if next == "" {
-			return kept, nil
+			return nil
 		}
 	}
 }

@@ -19,8 +19,8 @@ import (
 	"istio-cni/pkg/cli/cluster"
 )
 
-// atOnce is how many agents are asked at a time.
-const atOnce = 32
+// atOnce is how many agents are asked at a time. Each port-forward holds over a megabyte.
+const atOnce = 64
 
 // A question is for one node's agent.
 type question struct {
@@ -49,18 +49,26 @@ func questionsFor(nodes []string, op agentapi.Op) []question {
 // askAll returns an answer for each question, in their order.
 func (s *session) askAll(questions []question) ([]cluster.Answer, error) {
 	answers := make([]cluster.Answer, len(questions))
-	err := s.askEach(questions, func(i int, answer cluster.Answer) error {
+	err := s.askEach(questions, keepIn(answers))
+	return answers, err
+}
+
+func keepIn(answers []cluster.Answer) func(int, cluster.Answer) error {
+	return func(i int, answer cluster.Answer) error {
 		answers[i] = answer
 		return nil
-	})
-	return answers, err
+	}
 }
 
 // askEach hands each answer to take, from several goroutines. An agent's failure is an answer too.
 // It fails only if take does, if the user interrupts, or if the user may port-forward to no agent.
 func (s *session) askEach(questions []question, take func(i int, answer cluster.Answer) error) error {
+	return s.startAsking(questions, take)()
+}
+
+// startAsking is askEach, but returns as soon as the last question is under way. wait must be called.
+func (s *session) startAsking(questions []question, take func(int, cluster.Answer) error) (wait func() error) {
 	bar := startProgress(s.cmd.ErrOrStderr(), len(questions))
-	defer bar.erase()
 	failures := make([]error, len(questions))
 	group, ctx := errgroup.WithContext(s.ctx)
 	group.SetLimit(atOnce)
@@ -78,9 +86,16 @@ func (s *session) askEach(questions []question, take func(i int, answer cluster.
 			return take(i, cluster.Answer{Node: q.node, Reply: reply, Err: err})
 		})
 	}
-	if err := group.Wait(); err != nil {
-		return err
+	return func() error {
+		defer bar.erase()
+		if err := group.Wait(); err != nil {
+			return err
+		}
+		return refusalOfAll(failures)
 	}
+}
+
+func refusalOfAll(failures []error) error {
 	// A refusal beside answers comes from that node's kubelet, and is that node's trouble alone.
 	refused := slices.IndexFunc(failures, func(err error) bool { return errors.Is(err, errForbidden) })
 	if refused >= 0 && !slices.Contains(failures, nil) {
@@ -155,7 +170,22 @@ func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
 	case err != nil:
 		return agentapi.Reply{}, fmt.Errorf("the agent's answer cannot be read: %.200s", err.Error())
 	}
+	if reply.Node != nil {
+		shareTexts(reply.Node.Pods)
+	}
 	return reply, nil
+}
+
+// shareTexts keeps one copy of the texts that most of a node's pods have in common.
+func shareTexts(pods []agentapi.PodStatus) {
+	seen := map[string]string{}
+	for i := range pods {
+		pod := &pods[i]
+		for _, text := range []*string{&pod.Namespace, &pod.Reason, (*string)(&pod.Mode), (*string)(&pod.State)} {
+			seen[*text] = cmp.Or(seen[*text], *text)
+			*text = seen[*text]
+		}
+	}
 }
 
 // askAndCompare asks each node's agent about all of its pods, and meanwhile reads those pods from the API.
@@ -166,10 +196,10 @@ func parseReply(got response, op agentapi.Op) (agentapi.Reply, error) {
 func (s *session) askAndCompare(
 	op agentapi.Op, mismatched func([]cluster.Answer) []string,
 ) ([]cluster.Answer, error) {
-	var reading errgroup.Group
-	reading.Go(s.readPods)
-	answers, err := s.askAll(questionsFor(s.snapshot.Nodes, op))
-	if err := cmp.Or(reading.Wait(), err); err != nil {
+	answers := make([]cluster.Answer, len(s.snapshot.Nodes))
+	// The pods are read last. With them in memory, collecting the port-forwards' garbage would cost far more.
+	wait := s.startAsking(questionsFor(s.snapshot.Nodes, op), keepIn(answers))
+	if err := cmp.Or(s.readPods(), wait()); err != nil {
 		return nil, err
 	}
 

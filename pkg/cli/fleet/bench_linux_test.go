@@ -30,10 +30,16 @@ func TestMain(m *testing.M) {
 	os.Exit(status)
 }
 
-// BenchmarkThousandAgents runs status, with its default flags, on 1,000 nodes of 30 pods. Each agent takes
+// BenchmarkThousandAgents runs status, with its default flags, on thousands of nodes of 30 pods. Each agent takes
 // 100 ms, and every hundredth never answers. The last is one of those, which is the worst order.
 func BenchmarkThousandAgents(b *testing.B) {
-	const nodes, podsEach = 1000, 30
+	for _, nodes := range []int{1000, 5000} {
+		b.Run(fmt.Sprint(nodes), func(b *testing.B) { benchmarkStatus(b, nodes) })
+	}
+}
+
+func benchmarkStatus(b *testing.B, nodes int) {
+	const podsEach = 30
 	w := newWorld(b)
 	for n := range nodes {
 		a := agent{node: fmt.Sprintf("node-%04d", n), before: func() { time.Sleep(100 * time.Millisecond) }}
@@ -50,7 +56,8 @@ func BenchmarkThousandAgents(b *testing.B) {
 
 	measure(b, w, "status -o json", func(out []byte) bool {
 		var status cluster.Status
-		return json.Unmarshal(out, &status) == nil && len(answering(status)) == 990 && len(status.Nodes) == nodes
+		return json.Unmarshal(out, &status) == nil && len(answering(status)) == nodes*99/100 &&
+			len(status.Nodes) == nodes
 	})
 }
 

@@ -88,6 +88,8 @@ func (g *globals) acrossNodes(cmd *cobra.Command, run func(*session) (cli.Result
 		if err != nil {
 			return cli.Result{}, err
 		}
+		// The snapshot is garbage afterwards, and a large cluster's printed form needs its room.
+		defer debug.FreeOSMemory()
 		return run(s)
 	})
 }

@@ -113,9 +113,16 @@ func (s *session) readNodes() error {
 }
 
 // listPods leaves out those that have finished.
-func (s *session) listPods(q query) ([]*cluster.Pod, error) {
+func (s *session) listPods(q query) (pods []*cluster.Pod, err error) {
 	q.group, q.resource = coreGroup, "pods"
-	return list(s.ctx, s.api, q, func(pod *cluster.Pod) bool { return !pod.Finished() })
+	replicas := cluster.Replicas{}
+	err = each(s.ctx, s.api, q, func(sent *cluster.APIPod) {
+		if pod := sent.Pod(); !pod.Finished() {
+			replicas.Share(pod)
+			pods = append(pods, pod)
+		}
+	})
+	return pods, err
 }
 
 // podsOn returns the pods in the scope that are on a node, or anywhere if that is empty.

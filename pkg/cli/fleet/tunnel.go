@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/transport/spdy"
+	"k8s.io/client-go/transport/websocket"
 	"k8s.io/streaming/pkg/httpstream"
 
 	"istio-cni/pkg/cli/cluster"
@@ -101,7 +102,13 @@ func (a *apiServer) dial(ctx context.Context, pod *cluster.Pod) (httpstream.Conn
 	url := a.request(pods).Name(pod.Name).SubResource("portforward").Timeout(0).URL()
 	var lastStatus int
 	config := rest.CopyConfig(a.config)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return handshake{ctx, next, &lastStatus} })
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		// Each port-forward is a connection of its own. To resume a session spares the API server a signature.
+		if direct, ok := next.(*websocket.RoundTripper); ok && direct.TLSConfig != nil {
+			direct.TLSConfig.ClientSessionCache = a.sessions
+		}
+		return handshake{ctx, next, &lastStatus}
+	})
 	webSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, config)
 	if err != nil {
 		return nil, err

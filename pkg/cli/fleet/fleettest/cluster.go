@@ -2,9 +2,11 @@ package fleettest
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"net"
@@ -168,23 +170,23 @@ func selector(r *http.Request) (func(object) bool, error) {
 }
 
 func writePage(w http.ResponseWriter, r *http.Request, objects []object, wanted func(object) bool) {
-	var page struct {
-		Metadata metav1.ListMeta   `json:"metadata"`
-		Items    []json.RawMessage `json:"items"`
-	}
+	var items [][]byte
+	next := ""
 	// A missing number is 0.
 	first, _ := strconv.Atoi(r.FormValue("continue"))
 	limit, _ := strconv.Atoi(r.FormValue("limit"))
 	for i := first; i < len(objects); i++ {
-		if limit > 0 && len(page.Items) == limit {
-			page.Metadata.Continue = strconv.Itoa(i)
+		if limit > 0 && len(items) == limit {
+			next = strconv.Itoa(i)
 			break
 		}
 		if wanted(objects[i]) {
-			page.Items = append(page.Items, objects[i].raw)
+			items = append(items, objects[i].raw)
 		}
 	}
-	writeJSON(w, http.StatusOK, page)
+	// An encoder would scan each object again, on the processors that a benchmark measures the plugin on.
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = fmt.Fprintf(w, `{"metadata":{"continue":%q},"items":[%s]}`, next, bytes.Join(items, []byte(",")))
 }
 
 func writeFailure(w http.ResponseWriter, code int32, reason metav1.StatusReason, text string) {
