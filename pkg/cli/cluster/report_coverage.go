@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"istio-cni/pkg/agentapi"
@@ -156,9 +157,11 @@ func (o *omissions) addMiddle(src source, end time.Time) {
 	for _, absence := range src.Absences {
 		from, until := absence.From, cmp.Or(absence.Until, end)
 		length := until.Sub(from)
-		if src.NodeCreated.After(from) && !src.NodeCreated.After(until) {
-			// The node has the name of an earlier one, and did not exist for the first part of that time.
-			length = until.Sub(src.NodeCreated)
+		for _, restart := range append(slices.Clip(src.Restarts), src.NodeCreated) {
+			// For the first part of that time the node was off, or had yet to be made under the name of an earlier one.
+			if restart.After(from) && !restart.After(until) {
+				length = min(length, until.Sub(restart))
+			}
 		}
 		why := "no agent watched for " + Seconds(length.Seconds())
 		o.add(Omission{From: from, Until: until, Why: why, Fails: length > longestRestart})

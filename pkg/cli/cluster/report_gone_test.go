@@ -22,3 +22,17 @@ func TestANodeThatHasGoneIsNamedForAsLongAsItMayHaveLived(t *testing.T) {
 		}
 	}
 }
+
+func TestTheTimeThatANodeWasOffIsNamedAndFailsNothing(t *testing.T) {
+	start := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)
+	off := agentapi.Span{From: start.Add(time.Hour), Until: start.Add(80 * time.Minute)}
+	for beforeTheAgent, clean := range map[time.Duration]bool{time.Minute: true, 10 * time.Minute: false} {
+		history := agentapi.History{Node: "node", Since: start, Until: start.Add(2 * time.Hour)}
+		history.Absences, history.Restarts = []agentapi.Span{off}, []time.Time{off.Until.Add(-beforeTheAgent)}
+		answers := []Answer{{Node: "node", Reply: agentapi.Reply{History: &history}}}
+		report := NewReport(&Snapshot{}, answers, "", Period{From: start, Until: history.Until})
+		if report.Clean != clean || len(report.Nodes[0].NotCovered) != 1 {
+			t.Errorf("with a boot %s before the agent: %+v", beforeTheAgent, report)
+		}
+	}
+}

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
@@ -29,6 +31,7 @@ type Pod struct {
 type Log struct {
 	path      string
 	retention time.Duration
+	booted    time.Time
 	// incident tells the uploader of a change that must not wait for the next routine write.
 	incident chan struct{}
 	// newInterval tells Run of a change that must not wait for the next beat.
@@ -58,6 +61,10 @@ type Log struct {
 func New(runDir, node string, retention time.Duration, now time.Time) *Log {
 	l := &Log{path: agentapi.HistoryPath(runDir), retention: retention}
 	l.incident, l.newInterval = make(chan struct{}, 1), make(chan struct{}, 1)
+	var system unix.Sysinfo_t
+	if unix.Sysinfo(&system) == nil {
+		l.booted = now.Add(-time.Duration(system.Uptime) * time.Second)
+	}
 	l.past.Node = node
 	l.reset(now)
 	return l

@@ -225,6 +225,7 @@ func (l *Log) expire(now time.Time) {
 	h.Absences, h.Outages = slices.DeleteFunc(h.Absences, isOld), slices.DeleteFunc(h.Outages, isOld)
 	h.Counts = slices.DeleteFunc(h.Counts, func(c agentapi.Count) bool { return isOld(c.Span) })
 	h.Pods = slices.DeleteFunc(h.Pods, func(p agentapi.PodHistory) bool { return p.Left.Before(cutoff) })
+	h.Restarts = slices.DeleteFunc(slices.Clone(h.Restarts), cutoff.After)
 	if isOld(h.Dropped) {
 		h.Dropped = agentapi.Span{}
 	}

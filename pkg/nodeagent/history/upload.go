@@ -182,6 +182,9 @@ func (l *Log) object(now time.Time) (*nodehistory.Object, error) {
 	}
 }
 
+// longestReboot covers a large machine's start, and the minutes since an idle node's last write.
+const longestReboot = 30 * time.Minute
+
 // merge puts a stored history ahead of this one, unless this one continues it already.
 func (l *Log) merge(writer string, older agentapi.History) {
 	l.mu.Lock()
@@ -195,6 +198,17 @@ func (l *Log) merge(writer string, older agentapi.History) {
 	if older.Until.Before(h.Since) {
 		absences = append(absences, agentapi.Span{From: older.Until, Until: h.Since})
 	}
+	h.Restarts = slices.Concat(older.Restarts, h.Restarts)
+	if older.NodeCreated.After(older.Since) {
+		h.Restarts = append(h.Restarts, older.NodeCreated)
+	}
+	// After a longer silence, the agent may as well have been dead on a node that ran.
+	if silence := l.booted.Sub(older.Until); silence > 0 && silence <= longestReboot {
+		h.Restarts = append(h.Restarts, l.booted)
+	}
+	slices.SortFunc(h.Restarts, time.Time.Compare)
+	h.Restarts = slices.CompactFunc(h.Restarts, time.Time.Equal)
+	h.Restarts = h.Restarts[max(0, len(h.Restarts)-maxSpans):]
 	if older.Since.Before(h.Since) {
 		h.Since = older.Since
 	}
