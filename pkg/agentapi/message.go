@@ -153,6 +153,8 @@ type NodeStatus struct {
 	Ambient    bool          `json:"ambient"`
 	Ztunnels   int           `json:"ztunnels"`
 	Pods       []PodStatus   `json:"pods"`
+	// ProbeProblem says that ambient pods are not ready, and that health probes do not reach them on this node.
+	ProbeProblem string `json:"probeProblem,omitempty"`
 	// Protection says whether pods' rules are locked, or why not. It is empty unless that was asked for.
 	Protection string  `json:"protection,omitempty"`
 	Guards     []Guard `json:"guards,omitempty"`

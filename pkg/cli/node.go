@@ -106,6 +106,7 @@ func writeNode(p *Page, node *agentapi.NodeStatus) {
 	} else {
 		p.Field("ztunnel", "ambient mode is off")
 	}
+	p.Field("Problem", node.ProbeProblem)
 	p.Field("Protection", node.Protection)
 	for _, guard := range node.Guards {
 		if guard.On {

@@ -66,7 +66,7 @@ func NodeProblem(node *agentapi.NodeStatus) string {
 	if node.Problem == "" && node.Ambient && node.Ztunnels == 0 {
 		return "no ztunnel is connected"
 	}
-	return node.Problem
+	return cmp.Or(node.Problem, node.ProbeProblem)
 }
 
 // A Scope limits a command to the pods of one namespace. The empty one has all pods.

@@ -34,7 +34,8 @@ func (in *Inspector) bundle(ctx context.Context, pods []Pod) agentapi.Reply {
 	}
 	set, err := json.MarshalIndent(in.Settings, "", "  ")
 	files[agentapi.ConfigFiles+"agent-settings.json"] = withFailure(string(set), err)
-	return agentapi.Reply{Node: in.status(pods), Findings: in.findings(ctx, pods), History: in.report(pods), Files: files}
+	node := in.probedStatus(ctx, pods)
+	return agentapi.Reply{Node: node, Findings: in.findings(ctx, pods), History: in.report(pods), Files: files}
 }
 
 func withFailure(text string, err error) string {

@@ -151,7 +151,7 @@ func (in *Inspector) Answer(ctx context.Context, question agentapi.Request) agen
 	case agentapi.Bundle:
 		return in.bundle(ctx, pods)
 	}
-	return agentapi.Reply{Node: in.status(pods)}
+	return agentapi.Reply{Node: in.probedStatus(ctx, pods)}
 }
 
 func byName(a, b agentapi.PodStatus) int {

@@ -32,6 +32,13 @@ type PodStatus struct {
 	PodIPs         []PodIP           `json:"podIPs"`
 	InitContainers []ContainerStatus `json:"initContainerStatuses"`
 	Containers     []ContainerStatus `json:"containerStatuses"`
+	Conditions     []PodCondition    `json:"conditions"`
+}
+
+// PodCondition is part of one of a pod's conditions.
+type PodCondition struct {
+	Type   string `json:"type"`
+	Status string `json:"status"`
 }
 
 // PodIP is an address that the kubelet reports.
@@ -53,6 +60,7 @@ func (a *sloppyAddr) UnmarshalText(text []byte) error {
 type ContainerStatus struct {
 	Name        string         `json:"name"`
 	ContainerID string         `json:"containerID"`
+	Ready       bool           `json:"ready"`
 	State       ContainerState `json:"state"`
 	LastState   ContainerState `json:"lastState"`
 }
@@ -111,6 +119,13 @@ func (p *Pod) CgroupNames() []string {
 
 // Finished reports that the pod will not run again.
 func (p *Pod) Finished() bool { return p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed" }
+
+// Unready reports that the kubelet runs the pod, and finds it not ready.
+func (p *Pod) Unready() bool {
+	return p.Status.Phase == "Running" && p.DeletionTimestamp == nil &&
+		(slices.Contains(p.Status.Conditions, PodCondition{"Ready", "False"}) ||
+			slices.ContainsFunc(p.Status.Containers, func(c ContainerStatus) bool { return !c.Ready }))
+}
 
 // Fields returns what the API server offers to field selectors.
 func (p *Pod) Fields() fields.Set {
