@@ -62,6 +62,8 @@ func TestWhatUsersSeeIsPinned(t *testing.T) {
 	Eventually(t, afterSweep, hasEvent(missed, "Repaired"))
 	Eventually(t, soon, enrolled(missed, z))
 	expose(n, "shop", healed)
+	n.API(t, "POST", "/api/v1/namespaces/"+n.System+"/configmaps",
+		Object{"metadata": Object{"name": "istio"}, "data": Object{"mesh": "rootNamespace: istio-system"}})
 
 	show := func(name string, run func(format string) Output) {
 		var text strings.Builder

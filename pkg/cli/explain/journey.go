@@ -31,8 +31,6 @@ type Journey struct {
 	Client  End      `json:"client"`
 	Servers []Server `json:"servers"`
 	Notes   []string `json:"notes,omitempty"`
-	// NotSeen names what also decides the connection's fate.
-	NotSeen []string `json:"notSeen"`
 }
 
 // Server is one kind of pod that can get the connection. End is the first of them, and its
@@ -99,7 +97,6 @@ func Follow(client cluster.Explained, conn rules.Connection, route Route, backen
 		j.Servers[at].Pods = append(j.Servers[at].Pods, backend.Namespace+"/"+backend.Name)
 		j.Healthy = j.Healthy && server.Healthy()
 	}
-	j.NotSeen = j.notSeen(route)
 	return j
 }
 
@@ -124,23 +121,4 @@ func (s Server) kind() string {
 	}
 	return fmt.Sprintf("%d %d %t %q", s.Port, lands, s.HBONE,
 		[][]string{{string(s.Mode), string(s.State), s.Problem, s.DecidedBy}, s.Caveats, s.NodeCaveats})
-}
-
-func (j *Journey) notSeen(route Route) []string {
-	unseen := []string{
-		"Istio's policies and routes, such as AuthorizationPolicy, PeerAuthentication and VirtualService",
-		"NetworkPolicies and the nodes' firewalls",
-	}
-	if route.Service != nil && route.Service.Labels["istio.io/use-waypoint"] != "" {
-		unseen = append(unseen, "the Service's waypoint, "+route.Service.Labels["istio.io/use-waypoint"])
-	} else if len(j.Servers) > 0 {
-		unseen = append(unseen, "any waypoint on the way")
-	}
-	mixed := slices.ContainsFunc(j.Servers, func(s Server) bool {
-		return s.Mode != j.Client.Mode && s.Mode != mesh.None && j.Client.Mode != mesh.None
-	})
-	if mixed {
-		unseen = append(unseen, "whether the sidecar speaks HBONE, which decides if the connection is tunnelled to 15008")
-	}
-	return unseen
 }

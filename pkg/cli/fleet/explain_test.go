@@ -32,7 +32,7 @@ func TestExplainShowsEachKindOfPodBehindAService(t *testing.T) {
 			"Client: shop/cart Service: sql.shop To: 10.96.0.7:5432", "Lands on: 15001",
 			"Server: shop/db, shop/db2 Port: 6543 Mode: ambient", "Lands on: 15008",
 			"Server: shop/old Port: 6543 Mode: none", "Lands on: its target, directly",
-			"shop/gone is a pod that has gone", "Not seen: Istio's policies")
+			"shop/gone is a pod that has gone", "Verdict: clear")
 	}
 	for _, target := range []string{"shop/db:80", "10.0.0.2:80"} {
 		w.expect("explain old --to "+target, 0, "To: 10.0.0.2:80", "Server: shop/db", "Lands on: 15006", "!15008,")

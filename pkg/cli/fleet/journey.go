@@ -3,12 +3,15 @@ package fleet
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
 
 	"istio-cni/pkg/cli"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
+	"istio-cni/pkg/cli/policy"
 	"istio-cni/pkg/mesh"
 )
 
@@ -50,12 +53,20 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 		reached[i].FromItsNode = client.Spec.HostNetwork && client.Spec.NodeName == servers[i].Spec.NodeName
 	}
 	opened := explainer.OpenedBy(&conn, mesh.Application(&client.Pod, known[0].Pod.Capture))
-	j := explain.Follow(known[0], *opened, route, reached)
+	connection := policy.Connection{
+		Journey:  explain.Follow(known[0], *opened, route, reached),
+		Protocol: corev1.Protocol(protocol), Client: client, Service: route.Service, Servers: servers,
+	}
+	policies, err := s.readPolicies(connection)
+	if err != nil {
+		return err
+	}
+	j := policies.Judge(connection)
 	write := func(p *cli.Page) { writeJourney(p, j) }
 	return explainer.Output.Print(cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})
 }
 
-func writeJourney(p *cli.Page, j explain.Journey) {
+func writeJourney(p *cli.Page, j policy.Judged) {
 	p.Field("Client", j.Client.Namespace+"/"+j.Client.Name)
 	p.Field("Service", j.Service)
 	p.Field("To", j.To.String())
@@ -74,6 +85,34 @@ func writeJourney(p *cli.Page, j explain.Journey) {
 		}
 	}
 	p.Gap()
+	writePolicies(p, j)
+	p.Gap()
+	p.Field("Verdict", string(j.Verdict.Outcome)+": "+j.Verdict.Summary)
+	for _, cause := range j.Verdict.Causes {
+		p.Field("Cause", cause.Problem)
+		if len(cause.Pods) > 0 {
+			p.Field("Affects", firstFew(cause.Pods))
+		}
+		p.Field("Fix", cause.Fix)
+	}
+	p.Field("Next", j.Verdict.Next)
+}
+
+func writePolicies(p *cli.Page, j policy.Judged) {
+	for _, waypoint := range j.Waypoints {
+		text := fmt.Sprintf("%s/%s, by the label on the %s", waypoint.Namespace, waypoint.Name, waypoint.LabelOn)
+		if waypoint.Unused != "" {
+			text += "; not used, since " + waypoint.Unused
+		}
+		p.Field("Waypoint", text)
+	}
+	for _, found := range j.Policies {
+		p.Field("Policy", fmt.Sprintf("%s (%s, %s) selects the %s",
+			found.Ref, found.Setting, found.Scope, strings.Join(found.Selects, " and the ")))
+	}
+	if len(j.Policies) == 0 {
+		p.Field("Policy", "none that could be read selects either end")
+	}
 	p.Field("Note", j.Notes...)
-	p.Field("Not seen", j.NotSeen...)
+	p.Field("Not checked", j.NotChecked...)
 }

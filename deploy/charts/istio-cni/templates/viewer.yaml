@@ -13,6 +13,8 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [istio-cni-node], verbs: [list]}
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], verbs: [list]}
   - {apiGroups: [cni.istio.io], resources: [nodehistories], verbs: [get, list]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+  - {apiGroups: [security.istio.io], resources: [authorizationpolicies, peerauthentications], verbs: [list]}
 ---
 # RBAC cannot narrow a port-forward to the pods of one DaemonSet.
 apiVersion: admissionregistration.k8s.io/v1
@@ -75,7 +77,8 @@ rules:
   - {apiGroups: [""], resources: ["*/portforward"], verbs: [get, create]}
   # This allows no request. The policy knows a viewer by it.
   - {apiGroups: [cni.istio.io], resources: [agents], verbs: [view]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [istio-cni-config], verbs: [get]}
+  # The second is Istio's mesh config, which names the namespace of mesh-wide policies.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [istio-cni-config, istio], verbs: [get]}
 {{- with $v.viewer.subjects }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
