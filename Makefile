@@ -47,6 +47,7 @@ build: ## Build istio-cni, install-cni and kubectl-istio_cni in bin/; off Linux,
 install: ## Install the programs, the chart, the dashboard and the docs under PREFIX
 	mkdir -p '$(DESTDIR)$(PREFIX)/bin'
 	$(BUILD) -o '$(DESTDIR)$(PREFIX)/bin/' $(HOST_PROGRAMS)
+	ln -sf kubectl-istio_cni '$(DESTDIR)$(PREFIX)/bin/kubectl_complete-istio_cni'
 	rm -rf '$(SHARE)/deploy' '$(SHARE)/docs'
 	mkdir -p '$(SHARE)'
 	cp -R README.md CHANGELOG.md SECURITY.md deploy docs '$(SHARE)'

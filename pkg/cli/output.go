@@ -14,6 +14,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // ErrUnhealthy means that a command has printed its answer, and that the answer shows a problem.
@@ -41,13 +42,31 @@ const JSON = "json"
 type Output struct {
 	Format  string
 	formats []string
+	flag    *pflag.Flag
+	// parsers are those of the offered formats. With a convert, Format is JSON.
+	parsers map[string]func(argument string) (Converter, error)
+	convert Converter
 }
+
+// A Converter makes another format from a result's JSON form. It escapes its own text.
+type Converter func(value any) ([]byte, error)
 
 // Bind defines the flag. The first format is the default.
 func (o *Output) Bind(cmd *cobra.Command, formats ...string) {
 	o.Format, o.formats = formats[0], formats
-	cmd.Flags().VarP(o, "output", "o", "one of "+strings.Join(formats, ", "))
+	o.parsers = map[string]func(string) (Converter, error){}
+	o.flag = cmd.Flags().VarPF(o, "output", "o", "one of "+strings.Join(formats, ", "))
 }
+
+// Offer adds a format, so that only the program that has it links its library. If it takes an argument,
+// its name ends in "=".
+func (o *Output) Offer(format string, parse func(argument string) (Converter, error)) {
+	o.formats, o.parsers[format] = append(o.formats, format), parse
+	o.flag.Usage += ", " + format
+}
+
+// Formats returns the names of all that the command has.
+func (o *Output) Formats() []string { return o.formats }
 
 func (o *Output) String() string { return o.Format }
 
@@ -55,12 +74,20 @@ func (o *Output) String() string { return o.Format }
 func (o *Output) Type() string { return "string" }
 
 // Set refuses a format that the command lacks.
-func (o *Output) Set(format string) error {
+func (o *Output) Set(text string) (err error) {
+	format, argument, hasArgument := strings.Cut(text, "=")
+	if hasArgument {
+		format += "="
+	}
 	if !slices.Contains(o.formats, format) {
 		return fmt.Errorf("the output format is not one of %s", strings.Join(o.formats, ", "))
 	}
-	o.Format = format
-	return nil
+	o.Format, o.convert = format, nil
+	if parse := o.parsers[format]; parse != nil {
+		o.Format = JSON
+		o.convert, err = parse(argument)
+	}
+	return err
 }
 
 // A Result is what a command prints, in each of its forms.
@@ -90,6 +117,9 @@ func (o *Output) Print(cmd *cobra.Command, result Result) error {
 }
 
 func (o *Output) render(result Result) ([]byte, error) {
+	if o.convert != nil {
+		return o.convert(result.Value)
+	}
 	if o.Format == JSON {
 		return escapedJSON(result.Value)
 	}

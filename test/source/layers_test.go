@@ -95,6 +95,19 @@ func TestThePluginLinksNothingHeavy(t *testing.T) {
 	}
 }
 
+// The agent runs on every node, and needs none of the libraries that give the kubectl plugin kubectl's manner.
+func TestTheAgentLinksNoneOfKubectlsLibraries(t *testing.T) {
+	forbidden := []string{
+		module + "pkg/cli/fleet", "k8s.io/cli-runtime", "k8s.io/client-go/util/jsonpath", "k8s.io/client-go/restmapper",
+		"k8s.io/client-go/tools/portforward", "sigs.k8s.io/kustomize",
+	}
+	for _, p := range list(t, repository, "linux", "./cmd/install-cni") {
+		if isUnder(p.ImportPath, forbidden...) {
+			t.Errorf("the agent links %s", p.ImportPath)
+		}
+	}
+}
+
 // make dist compiles for these systems, and CI does not have the time.
 func TestBuildsOffLinux(t *testing.T) {
 	for _, goos := range []string{"darwin", "windows"} {

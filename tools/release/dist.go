@@ -15,6 +15,8 @@ const (
 	agentName  = "install-cni"
 	pluginName = "istio-cni"
 	clientName = "kubectl-istio_cni"
+	// kubectl runs this link to the plugin to complete its arguments.
+	completerName = "kubectl_complete-istio_cni"
 )
 
 // client returns the name of the kubectl plugin's file.
@@ -76,6 +78,8 @@ func (r *release) clientArchive(p platform) (file, error) {
 	encode, extension := a.tarGz, "tar.gz"
 	if p.os == "windows" {
 		encode, extension = a.zip, "zip"
+	} else {
+		a.add(file{name: completerName, mode: symlink, link: clientName})
 	}
 	data, err := encode()
 	return file{name: fmt.Sprintf("%s-%s-%s.%s", clientName, r.version, p, extension), data: data}, err

@@ -65,6 +65,7 @@ func ParseAddrs(texts ...string) (addrs []netip.Addr) {
 // DaemonSet is the agent's, or Istio's of the same name.
 type DaemonSet struct {
 	ownedMeta `json:"metadata"`
+	Status    updateStatus
 	Spec      struct {
 		Template struct {
 			Spec struct {
@@ -77,7 +78,8 @@ type DaemonSet struct {
 
 type ownedMeta struct {
 	mesh.Meta
-	Owners []struct{ Kind, Name string } `json:"ownerReferences"`
+	Generation int64
+	Owners     []struct{ Kind, Name string } `json:"ownerReferences"`
 }
 
 // agentContainer is the name of the agent's container, in Istio's chart and ours.

@@ -56,7 +56,9 @@ func (p *PodSummary) NeedsAttention() bool {
 // Status is the whole cluster's.
 type Status struct {
 	// Healthy says that each node is, and that no pod is bypassed.
-	Healthy bool          `json:"healthy"`
+	Healthy bool `json:"healthy"`
+	// Problem is a reason for not being healthy that is no node's and no pod's.
+	Problem string        `json:"problem,omitempty"`
 	Nodes   []NodeSummary `json:"nodes"`
 	Pods    []PodSummary  `json:"pods"`
 }

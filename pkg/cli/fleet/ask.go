@@ -83,6 +83,7 @@ func (s *session) startAsking(questions []question, take func(int, cluster.Answe
 				return context.Cause(ctx)
 			}
 			failures[i] = err
+			s.keepSelected(&reply)
 			return take(i, cluster.Answer{Node: q.node, Reply: reply, Err: err})
 		})
 	}

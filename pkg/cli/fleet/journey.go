@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/spf13/cobra"
 	corev1 "k8s.io/api/core/v1"
 
 	"istio-cni/pkg/cli"
@@ -15,7 +14,7 @@ import (
 	"istio-cni/pkg/mesh"
 )
 
-func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, namespace, name string) error {
+func explainJourney(s *session, explainer *cli.Explainer, client *cluster.Pod) error {
 	if format := explainer.Output.Format; format != "text" && format != cli.JSON {
 		return errors.New("-o " + format + " lists all of one pod's rules, so leave out --to")
 	}
@@ -23,11 +22,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	if err != nil {
 		return err
 	}
-	target, err := explain.ParseTarget(explainer.To, namespace)
-	if err != nil {
-		return err
-	}
-	s, client, err := g.connectTo(cmd, namespace, name)
+	target, err := explain.ParseTarget(explainer.To, client.Namespace)
 	if err != nil {
 		return err
 	}
@@ -63,7 +58,7 @@ func explainJourney(g *globals, cmd *cobra.Command, explainer *cli.Explainer, na
 	}
 	j := policies.Judge(connection)
 	write := func(p *cli.Page) { writeJourney(p, j) }
-	return explainer.Output.Print(cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})
+	return explainer.Output.Print(s.cmd, cli.Result{Value: j, Write: write, Healthy: j.Healthy})
 }
 
 func writeJourney(p *cli.Page, j policy.Judged) {

@@ -12,7 +12,9 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"runtime/debug"
+	"strings"
 	"syscall"
 	"time"
 
@@ -39,6 +41,9 @@ func Main() int {
 	context.AfterFunc(ctx, stop)
 	root := rootCommand()
 	root.SetContext(ctx)
+	if strings.TrimSuffix(filepath.Base(os.Args[0]), ".exe") == completerName {
+		root.SetArgs(append([]string{cobra.ShellCompRequestCmd}, os.Args[1:]...))
+	}
 	return cli.Execute(root)
 }
 
@@ -48,9 +53,8 @@ func rootCommand() *cobra.Command {
 		Short: "Show whether each mesh pod in a cluster is captured",
 		Long: "Show whether each mesh pod in a cluster is captured. It only reads.\n\n" +
 			"The commands exit with 1 when they find something wrong, and with 2 when they cannot do their work.",
-		Version:           agentapi.Version,
-		Annotations:       map[string]string{cobra.CommandDisplayNameAnnotation: program},
-		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		Version:     agentapi.Version,
+		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: program},
 	}
 	g := &globals{kubectl: genericclioptions.NewConfigFlags(true)}
 	flags := root.PersistentFlags()
@@ -62,27 +66,36 @@ func rootCommand() *cobra.Command {
 	flags.DurationVar(&g.agentTimeout, "agent-timeout", 5*time.Second,
 		"how long to wait for each agent; four times that for its findings and its files")
 	root.AddCommand(
-		statusCommand(g), explainCommand(g), doctorCommand(g), precheckCommand(g), reportCommand(g), bundleCommand(g),
-		cli.AnnotateCommand(program),
+		statusCommand(g), explainCommand(g), offerNames(doctorCommand(g), podsWithFindings), precheckCommand(g),
+		offerNames(reportCommand(g), podsWithFaults), bundleCommand(g), versionCommand(g), cli.AnnotateCommand(program),
 	)
+	g.addCompletions(root)
+	for _, cmd := range root.Commands() {
+		offerConversions(cmd)
+		g.addCompletions(cmd)
+	}
 	return root
 }
 
-// globals are the flags of all commands, and --node for those that have it.
+// globals are the flags of all commands, and what chooses nodes and pods in those that take it.
 type globals struct {
 	kubectl        *genericclioptions.ConfigFlags
 	istioNamespace string
 	agentTimeout   time.Duration
 	node           string
+	selector       string
+	allNamespaces  bool
+	// arguments name pods and workloads.
+	arguments []string
 }
 
 func (g *globals) bindNode(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&g.node, "node", "", "look at this node alone")
 }
 
-// acrossNodes is cli.Printing for a command that covers many nodes. It adds --node.
+// acrossNodes is cli.Printing for a command that covers many nodes. It adds --node, -A and -l.
 func (g *globals) acrossNodes(cmd *cobra.Command, run func(*session) (cli.Result, error)) *cobra.Command {
-	g.bindNode(cmd)
+	g.bindSelection(cmd)
 	return cli.Printing(cmd, "table", func() (cli.Result, error) {
 		s, err := g.connectToNodes(cmd)
 		if err != nil {
@@ -117,10 +130,19 @@ type session struct {
 	scope    cluster.Scope
 	snapshot cluster.Snapshot
 	hasPods  bool
+	// usual is the namespace of an argument that names none.
+	usual string
+	// selected holds NAMESPACE/POD of the pods to which answers are kept. It is nil if they are kept to none.
+	selected map[string]bool
+	// tenant says that the user may not look for the agents, so that none is asked.
+	tenant bool
 }
 
-// connect reads how the agent is installed, where its pods are, and the namespaces.
-func (g *globals) connect(cmd *cobra.Command) (*session, error) {
+// newSession checks the flags, and reads nothing yet.
+func (g *globals) newSession(ctx context.Context, cmd *cobra.Command) (*session, error) {
+	if err := g.checkSelection(); err != nil {
+		return nil, err
+	}
 	if g.agentTimeout <= 0 {
 		return nil, errors.New("--agent-timeout must be more than 0")
 	}
@@ -132,13 +154,30 @@ func (g *globals) connect(cmd *cobra.Command) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &session{globals: g, cmd: cmd, ctx: cmd.Context(), api: api, scope: cluster.Scope(*g.kubectl.Namespace)}
-	for _, read := range []func() error{s.readInstall, s.readAgents, s.readNamespaces} {
-		if err := read(); err != nil {
-			return nil, err
-		}
+	s := &session{globals: g, cmd: cmd, ctx: ctx, api: api, usual: g.usualNamespace()}
+	if !g.allNamespaces && len(g.arguments) == 0 {
+		s.scope = cluster.Scope(*g.kubectl.Namespace)
 	}
 	return s, nil
+}
+
+// connect reads how the agent is installed, where its pods are, and the namespaces.
+func (g *globals) connect(cmd *cobra.Command) (*session, error) {
+	s, err := g.newSession(cmd.Context(), cmd)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.readInstall(); err != nil {
+		return nil, err
+	}
+	return s, s.readAgentsAndNamespaces()
+}
+
+func (s *session) readAgentsAndNamespaces() error {
+	if err := s.readAgents(); err != nil {
+		return err
+	}
+	return s.readNamespaces()
 }
 
 // errMissing begins the message for a node or a namespace that a flag names, and that the cluster lacks.
@@ -150,10 +189,14 @@ func (g *globals) connectToNodes(cmd *cobra.Command) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
+	return s, s.readNodesInScope()
+}
+
+func (s *session) readNodesInScope() error {
 	if err := s.readNodes(); err != nil || s.hasScope() {
-		return s, err
+		return err
 	}
-	return s, fmt.Errorf("%w namespace %q", errMissing, s.scope)
+	return fmt.Errorf("%w namespace %q", errMissing, s.scope)
 }
 
 // hasScope reports whether the namespace that -n names, if any, exists.

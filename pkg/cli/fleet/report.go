@@ -26,7 +26,7 @@ func reportCommand(g *globals) *cobra.Command {
 			"  " + program + " report -n shop -o csv",
 	}
 	periodOf := cli.BindPeriod(cmd)
-	g.bindNode(cmd)
+	g.bindSelection(cmd)
 	return cli.Printing(cmd, "table", func() (cli.Result, error) {
 		period, err := periodOf()
 		if err != nil {
@@ -68,7 +68,11 @@ func (s *session) report(period cluster.Period) (cluster.Report, error) {
 		return cluster.Report{}, err
 	}
 	s.snapshot.Archive = s.readArchive(answers)
-	return cluster.NewReport(&s.snapshot, answers, s.scope, period), s.ctx.Err()
+	report := cluster.NewReport(&s.snapshot, answers, s.scope, period)
+	if s.selects() {
+		report = report.Select(s.selector, keysOf(s.snapshot.Pods))
+	}
+	return report, s.ctx.Err()
 }
 
 // readArchive reads the stored histories that can add something to the agents' answers.

@@ -12,28 +12,11 @@ import (
 	"istio-cni/pkg/cli/explain"
 )
 
-func (s *session) getPod(namespace, name string) (*cluster.Pod, error) {
-	pod, err := get[cluster.Pod](s.ctx, s.api, query{group: coreGroup, resource: "pods", namespace: namespace}, name)
-	switch {
-	case apierrors.IsNotFound(err):
-		return nil, fmt.Errorf("the cluster has no pod %s/%s", namespace, name)
-	case err != nil:
-		return nil, err
-	case pod.Finished():
-		return nil, fmt.Errorf("the pod %s has finished, and has no network any more", pod.Key())
-	}
-	return pod, nil
-}
-
 // route finds where a target leads. It fills in the query's Service and Slices, if there is one.
 func (s *session) route(q explain.ServiceQuery) (explain.Route, error) {
 	target := q.Target
 	if target.Pod != "" {
-		pod, err := s.getPod(target.Namespace, target.Pod)
-		if err != nil {
-			return explain.Route{}, err
-		}
-		return explain.PodRoute(pod, target.Port, q.Client)
+		return s.routeToPods(target, q.Client)
 	}
 	service, err := s.findService(target)
 	if err != nil {

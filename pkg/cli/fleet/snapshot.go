@@ -125,17 +125,21 @@ func (s *session) listPods(q query) (pods []*cluster.Pod, err error) {
 	return pods, err
 }
 
-// podsOn returns the pods in the scope that are on a node, or anywhere if that is empty.
+// podsOn returns the pods in the scope that match -l and are on a node, or anywhere if that is empty.
 func (s *session) podsOn(node string) ([]*cluster.Pod, error) {
-	return s.listPods(query{namespace: string(s.scope), fields: fieldIs("spec.nodeName", node)})
+	return s.listPods(query{namespace: string(s.scope), labels: s.selector, fields: fieldIs("spec.nodeName", node)})
 }
 
 // readPods reads the pods that the flags choose, once.
-func (s *session) readPods() error {
+func (s *session) readPods() (err error) {
 	if s.hasPods {
 		return nil
 	}
-	pods, err := s.podsOn(s.node)
-	s.snapshot.Pods, s.hasPods = pods, err == nil
+	if len(s.arguments) > 0 {
+		s.snapshot.Pods, err = s.namedPods()
+	} else {
+		s.snapshot.Pods, err = s.podsOn(s.node)
+	}
+	s.hasPods = err == nil
 	return err
 }

@@ -2,10 +2,13 @@ package fleet
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -14,32 +17,118 @@ import (
 	"istio-cni/pkg/cli/cluster"
 )
 
+// statusOptions are the flags that only status has.
+type statusOptions struct {
+	*globals
+	cmd              *cobra.Command
+	output           cli.Output
+	all, wait, watch bool
+	timeout          time.Duration
+}
+
 func statusCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "status",
+		Use:   "status [POD | NAMESPACE/POD | TYPE/NAME]...",
 		Short: "Show each node, and the pods that need attention",
 		Long: "Show each node, and the pods that need attention. A node whose agent is absent, silent or too old\n" +
-			"is unknown, and so are its mesh pods. Without -n, it covers all namespaces.",
-		Example: "  " + program + " status\n  " + program + " status --all -n shop --node worker-1",
+			"is unknown, and so are its mesh pods. Without -n or a name, it covers all namespaces.",
+		Example: "  " + program + " status\n  " + program + " status --all -n shop --node worker-1\n" +
+			"  " + program + " status deploy/cart -n shop -o wide\n  " + program + " status --wait --timeout 10m",
+		ValidArgsFunction: g.completing(podArguments),
 	}
-	all := cmd.Flags().Bool("all", false, "list each pod; JSON always does")
-	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
-		status, err := s.status()
-		if err != nil {
-			return cli.Result{}, err
+	o := &statusOptions{globals: g, cmd: cmd}
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		g.arguments = args
+		return o.run()
+	}
+	g.bindSelection(cmd)
+	o.output.Bind(cmd, "table", wideFormat, cli.JSON)
+	f := cmd.Flags()
+	f.BoolVar(&o.all, "all", false, "list each pod; JSON, -l and names always do")
+	f.BoolVarP(&o.watch, "watch", "w", false, "print the status again whenever it changes")
+	f.BoolVar(&o.wait, "wait", false, "wait until all is healthy, and the DaemonSet's newest agents answer")
+	f.DurationVar(&o.timeout, "timeout", 5*time.Minute, "how long to wait; it ends --watch only if it is given")
+	return offerNames(cmd, func(status cluster.Status) (names []string) {
+		for _, pod := range o.listed(status) {
+			names = append(names, pod.Namespace+"/"+pod.Name)
 		}
-		write := func(p *cli.Page) {
-			writeNodes(p, status.Nodes)
-			writeMissingGuards(p, status.Nodes)
-			writePods(p, status.Pods, *all)
-			p.Gap()
-			p.Line("%s", summary(status))
-		}
-		return cli.Result{Value: status, Write: write, Healthy: status.Healthy}, nil
+		return names
 	})
 }
 
+func (o *statusOptions) run() error {
+	p := poller{cmd: o.cmd, read: o.read, print: o.print, wait: o.wait, watch: o.watch}
+	if o.wait || o.cmd.Flags().Changed("timeout") {
+		p.timeout = &o.timeout
+	}
+	switch {
+	case o.timeout < 0:
+		return errors.New("--timeout must not be negative")
+	case o.wait || o.watch:
+		return p.run()
+	case p.timeout != nil:
+		return errors.New("--timeout is for --wait and --watch")
+	}
+	status, err := o.read(o.cmd.Context())
+	if err != nil {
+		return err
+	}
+	return o.print(status)
+}
+
+// read starts afresh each time, since a rollout replaces the agents' pods.
+func (o *statusOptions) read(ctx context.Context) (cluster.Status, error) {
+	s, err := o.connectAsAnyone(ctx, o.cmd)
+	switch {
+	case err != nil:
+		return cluster.Status{}, err
+	case s.tenant && o.wait:
+		return cluster.Status{}, fmt.Errorf("waiting would not help: %w", errNotAsked)
+	case s.tenant:
+		return s.tenantStatus()
+	}
+	if err := s.readNodesInScope(); err != nil {
+		return cluster.Status{}, err
+	}
+	status, err := s.status()
+	if s.selects() {
+		s.addNodeless(&status)
+	}
+	if o.wait {
+		s.awaitRollout(&status)
+	}
+	return status, err
+}
+
+// listed returns the pods that the table shows.
+func (o *statusOptions) listed(status cluster.Status) (pods []cluster.PodSummary) {
+	for _, pod := range status.Pods {
+		if o.all || o.selects() || pod.NeedsAttention() {
+			pods = append(pods, pod)
+		}
+	}
+	return pods
+}
+
+func (o *statusOptions) print(status cluster.Status) error {
+	wide := o.output.Format == wideFormat
+	write := func(p *cli.Page) {
+		writeNodes(p, status.Nodes, wide)
+		writeMissingGuards(p, status.Nodes)
+		writePods(p, o.listed(status), wide)
+		p.Gap()
+		p.Line("%s", summary(status))
+		if o.watch {
+			p.Gap()
+		}
+	}
+	return o.output.Print(o.cmd, cli.Result{Value: status, Write: write, Healthy: status.Healthy})
+}
+
 func (s *session) status() (cluster.Status, error) {
+	if err := s.narrow(); err != nil {
+		return cluster.Status{}, err
+	}
 	answers, err := s.askAndCompare(agentapi.Status, func(answers []cluster.Answer) (nodes []string) {
 		for _, pod := range cluster.NewStatus(&s.snapshot, answers, s.scope).Pods {
 			if pod.Mismatch {
@@ -61,17 +150,24 @@ func answering(status cluster.Status) (nodes []string) {
 	return nodes
 }
 
-func writeNodes(p *cli.Page, nodes []cluster.NodeSummary) {
-	p.Row("NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "GUARDS", "NOTES")
+func writeNodes(p *cli.Page, nodes []cluster.NodeSummary, wide bool) {
+	row := func(cells []any, ambient, ztunnels any, notes string) {
+		if wide {
+			cells = append(cells, ambient, ztunnels)
+		}
+		p.Row(append(cells, notes)...)
+	}
+	row([]any{"NODE", "HEALTH", "VERSION", "BACK END", "CAPTURED", "GUARDS"}, "AMBIENT", "ZTUNNELS", "NOTES")
 	for _, node := range nodes {
 		captured := fmt.Sprintf("%d/%d", node.Captured, node.MeshPods)
+		ambient, ztunnels := fmt.Sprint(node.Ambient), fmt.Sprint(node.Ztunnels)
 		if node.Health == cluster.Unknown {
-			captured = fmt.Sprintf("?/%d", node.MeshPods)
+			captured, ambient, ztunnels = fmt.Sprintf("?/%d", node.MeshPods), "-", "-"
 		}
 		notes := slices.Concat([]string{node.Problem, node.Protection}, node.Caveats)
 		notes = slices.DeleteFunc(notes, func(note string) bool { return note == "" })
-		p.Row(node.Name, node.Health, cmp.Or(node.Version, "-"), cmp.Or(node.Backend, "-"), captured,
-			cmp.Or(guardsOn(node), "-"), strings.Join(notes, "; "))
+		row([]any{node.Name, node.Health, cmp.Or(node.Version, "-"), cmp.Or(node.Backend, "-"), captured,
+			cmp.Or(guardsOn(node), "-")}, ambient, ztunnels, strings.Join(notes, "; "))
 	}
 }
 
@@ -107,17 +203,21 @@ func writeMissingGuards(p *cli.Page, nodes []cluster.NodeSummary) {
 	}
 }
 
-func writePods(p *cli.Page, pods []cluster.PodSummary, all bool) {
-	shown := func(pod cluster.PodSummary) bool { return all || pod.NeedsAttention() }
-	if !slices.ContainsFunc(pods, shown) {
+func writePods(p *cli.Page, pods []cluster.PodSummary, wide bool) {
+	if len(pods) == 0 {
 		return
 	}
-	p.Gap()
-	p.Row("POD", "NODE", "MODE", "STATE", "REASON")
-	for _, pod := range pods {
-		if shown(pod) {
-			p.Row(pod.Namespace+"/"+pod.Name, pod.Node, pod.Mode, pod.State, cli.Remarks(pod.PodStatus))
+	row := func(cells []any, uid, reason string) {
+		if wide {
+			cells = append(cells, uid)
 		}
+		p.Row(append(cells, reason)...)
+	}
+	p.Gap()
+	row([]any{"POD", "NODE", "MODE", "STATE"}, "UID", "REASON")
+	for _, pod := range pods {
+		row([]any{pod.Namespace + "/" + pod.Name, cmp.Or(pod.Node, "-"), pod.Mode, pod.State},
+			cmp.Or(pod.UID, "-"), cli.Remarks(pod.PodStatus))
 	}
 }
 
@@ -157,7 +257,9 @@ func summary(status cluster.Status) string {
 	if unknown := len(status.Nodes) - len(answering(status)); unknown > 0 {
 		text += fmt.Sprintf(" Unknown: %s.", cluster.Count(unknown, "node"))
 	}
-	if !status.Healthy {
+	if status.Problem != "" {
+		text += " No all-clear: " + status.Problem + "."
+	} else if !status.Healthy {
 		text += " Run " + program + " doctor."
 	}
 	return text

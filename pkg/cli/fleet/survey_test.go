@@ -123,7 +123,7 @@ func TestWhatStopsACommandIsNamed(t *testing.T) {
 		"status --node a,x=y":        `no node "a,x=y"`,
 		"doctor -n shp":              `no namespace "shp"`,
 		"status --agent-timeout 0":   "more than 0",
-		"status -o yaml":             "not one of table, json",
+		"status -o toml":             "not one of table, wide, json",
 		"status --context other":     `context "other" does not exist`,
 		"precheck -n shop":           "--istio-namespace",
 		"bundle -n shop":             "takes no -n",
@@ -137,10 +137,13 @@ func TestWhatStopsACommandIsNamed(t *testing.T) {
 	} {
 		w.expect(line, 2, reason)
 	}
-	for _, resource := range []string{"pods", "nodes", "daemonsets", "portforward"} {
+	for _, resource := range []string{"pods", "nodes", "portforward"} {
 		w.Forbid(resource)
 		w.expect("status", 2, resource+" is forbidden", "istio-cni-viewer")
 	}
+	w.Forbid("daemonsets")
+	w.expect("doctor", 2, "daemonsets is forbidden", "istio-cni-viewer")
+	w.expect("status", 1, "no agent was asked", "istio-cni-viewer")
 	w.Forbid("configmaps")
 	w.expect("status", 0, "warning: could not read the ConfigMap istio-cni-config")
 	w.expect("precheck", 1, "STANDS AGAINST SWITCHING", "could not be read")
