@@ -19,12 +19,12 @@ func AnnotateCommand(program string) *cobra.Command {
 		Args:    cobra.NoArgs,
 	}
 	var output Output
-	var names []string
+	var input fileFlags
 	output.Bind(cmd, "text", JSON)
-	bindFiles(cmd, &names)
+	input.bind(cmd)
 	_ = cmd.MarkFlagRequired("filename")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		files, err := readFiles(cmd, names)
+		files, err := input.read(cmd)
 		if err != nil {
 			return err
 		}

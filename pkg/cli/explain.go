@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,7 +12,6 @@ import (
 
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
-	"istio-cni/pkg/cli/manifest"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/rules"
 	"istio-cni/pkg/settings"
@@ -34,7 +31,9 @@ type Explainer struct {
 	inbound        uint16
 
 	// These say how to judge manifests. The flags in variables can be set in the environment, as the agent's.
-	files           []string
+	files           fileFlags
+	gate            gate
+	inFull          bool
 	variables       *pflag.FlagSet
 	mesh            mesh.Settings
 	namespaceLabels map[string]string
@@ -45,10 +44,12 @@ type Explainer struct {
 func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
 	e := &Explainer{cmd: cmd, variables: pflag.NewFlagSet("", pflag.ContinueOnError)}
 	e.Output.Bind(cmd, "text", JSON, "nftables", "iptables")
-	bindFiles(cmd, &e.files)
+	e.files.bind(cmd)
 	settings.MeshFlags(e.variables, &e.mesh, true)
 	f := cmd.Flags()
 	f.AddFlagSet(e.variables)
+	e.gate.bind(f)
+	f.BoolVar(&e.inFull, "rules", false, "with several workloads, list the rules of each, in place of one line")
 	f.StringToStringVar(&e.namespaceLabels, "namespace-labels", nil,
 		"labels of the pods' namespace, as key=value; they beat those of a Namespace in the file")
 	f.StringSliceVar(&e.podIPs, "pod-ip", nil,
@@ -63,8 +64,11 @@ func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
 		"interface that the connection uses; unset, eth0, or lo within the pod")
 	cmd.MarkFlagsMutuallyExclusive("to", "inbound")
 	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args)+min(len(e.files), 1) != 1 {
+		if len(args)+min(len(e.files.names), 1) != 1 {
 			return errors.New("give either NAMESPACE/POD or -f FILE")
+		}
+		if len(args) > 0 && (e.gate != gate{} || e.files.recursive) {
+			return errors.New("--expect, --strict and -R are for manifests, so give -f FILE")
 		}
 		return nil
 	}
@@ -140,83 +144,6 @@ func (e *Explainer) Pod(known cluster.Explained) error {
 	return e.print([]explain.End{explain.NewEnd(known, e.OpenedBy(conn, known.Pod.Application))})
 }
 
-// Manifests prints what would become of the pods in the files. Those that name no namespace are in this one.
-func (e *Explainer) Manifests(namespace string) error {
-	conn, err := e.Connection()
-	if err != nil {
-		return err
-	}
-	if err := settings.FromEnvironment(e.variables); err != nil {
-		return err
-	}
-	contents, err := e.parseFiles()
-	if err != nil {
-		return err
-	}
-	var ends []explain.End
-	for _, pod := range contents.Pods {
-		pod.Namespace = cmp.Or(pod.Namespace, namespace)
-		draft := explain.Draft{Pod: pod.Pod, Template: pod.Template, Settings: e.mesh}
-		draft.NamespaceLabels = e.labelsOf(pod.Namespace, contents)
-		draft.Addresses, err = e.addressesOf(pod)
-		if err != nil {
-			return err
-		}
-		ends = append(ends, draft.Explain(e.OpenedBy(conn, mesh.Application(&draft.Pod, draft.Capture()))))
-	}
-	return e.print(ends)
-}
-
-// parseFiles reads all files as one, so that a Namespace in one holds for the pods in another.
-func (e *Explainer) parseFiles() (manifest.Contents, error) {
-	all := manifest.Contents{Namespaces: map[string]map[string]string{}}
-	files, err := readFiles(e.cmd, e.files)
-	if err != nil {
-		return all, err
-	}
-	var names []string
-	for _, f := range files {
-		contents, err := manifest.Parse(f.text)
-		if err != nil {
-			return all, fmt.Errorf("%s: %w", f.name, err)
-		}
-		all.Pods = append(all.Pods, contents.Pods...)
-		maps.Copy(all.Namespaces, contents.Namespaces)
-		names = append(names, f.name)
-	}
-	if len(all.Pods) == 0 {
-		return all, fmt.Errorf("%s: it holds no Pod and no workload with a pod template", strings.Join(names, ", "))
-	}
-	return all, nil
-}
-
-// labelsOf returns nil if neither the files nor the flags describe the namespace.
-func (e *Explainer) labelsOf(namespace string, contents manifest.Contents) map[string]string {
-	inFile, seen := contents.Namespaces[namespace]
-	if !seen && !e.cmd.Flags().Changed("namespace-labels") {
-		return nil
-	}
-	labels := map[string]string{}
-	maps.Copy(labels, inFile)
-	maps.Copy(labels, e.namespaceLabels)
-	return labels
-}
-
-func (e *Explainer) addressesOf(pod manifest.Pod) (addrs []netip.Addr, err error) {
-	texts := e.podIPs
-	if len(texts) == 0 {
-		texts = pod.IPs
-	}
-	for _, text := range texts {
-		addr, err := netip.ParseAddr(strings.TrimSpace(text))
-		if err != nil {
-			return nil, fmt.Errorf("the pod address %q is not an IP address", text)
-		}
-		addrs = append(addrs, addr)
-	}
-	return addrs, nil
-}
-
 func (e *Explainer) print(ends []explain.End) error {
 	texts := make([]string, len(ends))
 	for i, end := range ends {
@@ -227,6 +154,10 @@ func (e *Explainer) print(ends []explain.End) error {
 		texts[i] = text
 	}
 	write := func(p *Page) {
+		if len(ends) > 1 && e.Output.Format == "text" && !e.inFull && !e.traces() {
+			writeWorkloads(p, ends)
+			return
+		}
 		for i, end := range ends {
 			p.Gap()
 			e.writePod(p, end, texts[i])
@@ -235,6 +166,9 @@ func (e *Explainer) print(ends []explain.End) error {
 	healthy := !slices.ContainsFunc(ends, func(end explain.End) bool { return !end.Healthy() })
 	return e.Output.Print(e.cmd, Result{Value: ends, Write: write, Healthy: healthy})
 }
+
+// traces reports whether the flags ask where a connection lands.
+func (e *Explainer) traces() bool { return e.To != "" || e.cmd.Flags().Changed("inbound") }
 
 // rulesOf spells a pod's rules in an output format.
 func rulesOf(end explain.End, format string) (string, error) {
@@ -280,6 +214,9 @@ func WriteEnd(p *Page, end explain.End) {
 	p.Field("State", string(end.State))
 	p.Field("Problem", end.Problem)
 	p.Field("Warning", end.Warnings...)
+	for _, mistake := range end.Mistakes {
+		p.Field("Fix", mistake.Fix)
+	}
 	p.Field("Exempt", end.Exemptions...)
 	p.Field("Caveat", end.Caveats...)
 	p.Field("Protection", end.Protection)

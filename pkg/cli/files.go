@@ -20,16 +20,25 @@ type file struct {
 	text []byte
 }
 
-func bindFiles(cmd *cobra.Command, names *[]string) {
-	cmd.Flags().StringArrayVarP(names, "filename", "f", nil,
-		"YAML or JSON manifest, a directory of them, or - for standard input; may be repeated")
+// fileFlags are -f and -R.
+type fileFlags struct {
+	names     []string
+	recursive bool
+	// warned says that read passed something over.
+	warned bool
 }
 
-// readFiles reads the values of -f, in their order.
-func readFiles(cmd *cobra.Command, names []string) ([]file, error) {
+func (f *fileFlags) bind(cmd *cobra.Command) {
+	cmd.Flags().StringArrayVarP(&f.names, "filename", "f", nil,
+		"YAML or JSON manifest, a directory of them, or - for standard input; may be repeated")
+	cmd.Flags().BoolVarP(&f.recursive, "recursive", "R", false, "also read the subdirectories of a directory in -f")
+}
+
+// read reads the values of -f, in their order.
+func (f *fileFlags) read(cmd *cobra.Command) ([]file, error) {
 	var files []file
-	for _, name := range names {
-		paths, err := manifestsAt(name)
+	for _, name := range f.names {
+		paths, err := f.manifestsAt(cmd, name)
 		if err != nil {
 			return nil, err
 		}
@@ -39,13 +48,20 @@ func readFiles(cmd *cobra.Command, names []string) ([]file, error) {
 				return nil, err
 			}
 			for _, warning := range manifest.Warnings(text) {
-				cmd.PrintErrln(EscapeLine("warning: " + title(path) + ": " + warning))
+				f.passOver(cmd, title(path)+": "+warning)
 			}
 			files = append(files, file{name: title(path), text: text})
 		}
 	}
 	return files, nil
 }
+
+func (f *fileFlags) passOver(cmd *cobra.Command, warning string) {
+	f.warned = true
+	warn(cmd, warning)
+}
+
+func warn(cmd *cobra.Command, text string) { cmd.PrintErrln(EscapeLine("warning: " + text)) }
 
 func title(path string) string {
 	if path == stdin {
@@ -55,7 +71,7 @@ func title(path string) string {
 }
 
 // manifestsAt returns the path itself or, for a directory, the files in it that kubectl would read.
-func manifestsAt(path string) ([]string, error) {
+func (f *fileFlags) manifestsAt(cmd *cobra.Command, path string) ([]string, error) {
 	if path == stdin {
 		return []string{path}, nil
 	}
@@ -63,18 +79,35 @@ func manifestsAt(path string) ([]string, error) {
 	if err != nil || !info.IsDir() {
 		return []string{path}, err
 	}
-	entries, err := os.ReadDir(path)
+	paths, err := f.manifestsIn(cmd, path)
+	if err == nil && len(paths) == 0 {
+		err = fmt.Errorf("the directory %s holds no .yaml, .yml or .json file", path)
+	}
+	return paths, err
+}
+
+func (f *fileFlags) manifestsIn(cmd *cobra.Command, dir string) (paths []string, err error) {
+	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
-	var paths []string
 	for _, entry := range entries {
-		if !entry.IsDir() && slices.Contains([]string{".yaml", ".yml", ".json"}, filepath.Ext(entry.Name())) {
-			paths = append(paths, filepath.Join(path, entry.Name()))
+		path := filepath.Join(dir, entry.Name())
+		switch info, err := os.Stat(path); {
+		case entry.IsDir() && f.recursive:
+			below, err := f.manifestsIn(cmd, path)
+			if err != nil {
+				return nil, err
+			}
+			paths = append(paths, below...)
+		case entry.IsDir():
+			f.passOver(cmd, "the subdirectory "+path+" is passed over; add -R to read it")
+		case err == nil && info.IsDir():
+			// As in kubectl, a link is not followed, since it may lead in a circle.
+			f.passOver(cmd, path+" is a link to a directory, and is passed over; name it with -f to read it")
+		case slices.Contains([]string{".yaml", ".yml", ".json"}, filepath.Ext(path)):
+			paths = append(paths, path)
 		}
-	}
-	if len(paths) == 0 {
-		return nil, fmt.Errorf("the directory %s holds no .yaml, .yml or .json file", path)
 	}
 	return paths, nil
 }

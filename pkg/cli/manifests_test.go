@@ -99,7 +99,7 @@ func TestEachFileIsRead(t *testing.T) {
 		}
 	}
 	piped := strings.ReplaceAll(job, "name: j", "name: piped")
-	out, err := run(piped, "explain", "-f", dir)
+	out, err := run(piped, "explain", "--rules", "-f", dir)
 	if err != nil || strings.Count(out, "Mode:") != 3 {
 		t.Errorf("%v\n%s", err, out)
 	}

@@ -70,7 +70,7 @@ func (s Settings) Decide(pod *Pod, namespaceLabels map[string]string) (Plan, err
 			return s.ambientPlan(pod, why), nil
 		}
 	}
-	return Plan{Mode: None, Reason: why + "; no " + annotation.SidecarStatus + " annotation"}, nil
+	return Plan{Mode: None, Reason: why + "; it has no injected sidecar"}, nil
 }
 
 // IsOwn reports whether a pod is the agent's, or ztunnel's beside it. Holding either back, as a

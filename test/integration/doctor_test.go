@@ -160,6 +160,6 @@ func TestDoctorOnAMultusNode(t *testing.T) {
 	plainPod(n)
 	silent(t, n)
 	pod := sidecarPod(n, Object{"k8s.v1.cni.cncf.io/networks": "macvlan-conf"})
-	finding(t, n, "multus", pod.String(), "install-cni annotate")
+	finding(t, n, "multus", pod.String(), "kubectl istio-cni annotate")
 	Must(t, contains(n.Operator("doctor").Stdout, "multus", "Fix:"))
 }

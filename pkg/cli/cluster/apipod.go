@@ -20,6 +20,7 @@ type APIPod struct {
 		mesh.Meta
 		CreationTimestamp time.Time
 		DeletionTimestamp *time.Time
+		OwnerReferences   []ownerReference
 	}
 	Spec struct {
 		mesh.PodSpec
@@ -63,6 +64,7 @@ func (a *APIPod) Pod() *Pod {
 		Pod:                mesh.Pod{Meta: a.Metadata.Meta, Spec: a.Spec.PodSpec},
 		Phase:              a.Status.Phase,
 		Created:            a.Metadata.CreationTimestamp,
+		Owner:              controllerOf(a.Metadata.OwnerReferences),
 		Terminating:        a.Metadata.DeletionTimestamp != nil,
 		UserNamespace:      a.Spec.HostUsers != nil && !*a.Spec.HostUsers,
 		AppliedRedirection: appliedRedirection(a.Metadata.Annotations),

@@ -29,6 +29,8 @@ type Snapshot struct {
 	Pods []*Pod
 	// Agents holds each node's agent, by the node's name.
 	Agents map[string]*Pod
+	// Intent is read only for the checks of labels.
+	Intent Intent
 	// Archive is read only for a report.
 	Archive Archive
 }

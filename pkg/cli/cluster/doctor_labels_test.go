@@ -19,10 +19,11 @@ func problems(t *testing.T, c setup) (lines []string) {
 	injector := decode[Webhook](t,
 		`{name: namespace.sidecar-injector.istio.io, namespaceSelector: {matchLabels: {`+injected+`}}}`)
 	snapshot := c.Snapshot(t)
-	if outside := CheckLabels(snapshot, []Webhook{*injector}, "elsewhere"); len(outside) > 0 {
+	snapshot.Intent.Webhooks = []Webhook{*injector}
+	if outside := CheckLabels(snapshot, "elsewhere"); len(outside) > 0 {
 		t.Errorf("another scope has the findings %+v", outside)
 	}
-	for _, f := range CheckLabels(snapshot, []Webhook{*injector}, "") {
+	for _, f := range CheckLabels(snapshot, "") {
 		lines = append(lines, f.Check+": "+f.Problem)
 	}
 	return lines

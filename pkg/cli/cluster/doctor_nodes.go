@@ -39,6 +39,10 @@ func diagnoseNode(node NodeSummary, unhealthyPods []PodSummary, answer Answer, s
 	for _, f := range answer.Reply.Findings {
 		namespace, _, _ := strings.Cut(f.Pod, "/")
 		if f.Pod == "" || scope.Has(namespace) {
+			if f.Check == "pod" {
+				// The agent's own fix is a command for its container.
+				f.Fix = describePod(f.Pod)
+			}
 			findings = append(findings, f)
 			hasFinding[f.Pod] = true
 		}
@@ -48,8 +52,7 @@ func diagnoseNode(node NodeSummary, unhealthyPods []PodSummary, answer Answer, s
 		// A node's missing ztunnel is one finding, not one for each of its pods.
 		hasCause := hasFinding[name] || pod.State == agentapi.Unserved && len(findings) > 0
 		if !hasCause {
-			findings.AddFor(name, "pod", name+" is "+string(pod.State)+": "+pod.Problem,
-				"Run kubectl istio-cni explain "+name+".")
+			findings.AddFor(name, "pod", name+" is "+string(pod.State)+": "+pod.Problem, describePod(name))
 		}
 	}
 	if node.Health == Unhealthy && len(findings) == 0 {

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -11,29 +10,167 @@ import (
 )
 
 // checkSpelling looks for near misses of the labels that choose a mode.
-func (c *labelChecker) checkSpelling(s subject) {
-	const check = "misspelt-label"
-	for _, key := range slices.Sorted(maps.Keys(s.Labels)) {
+func (c *labelChecker) checkSpelling(s *suspect) {
+	isNamespace := s.target.Kind == "Namespace"
+	var keys []string
+	for key, value := range s.Labels {
+		if c.meantLabel(key, value, isNamespace) != "" && !c.selectorsUse(key, value) {
+			keys = append(keys, key)
+		}
+	}
+	slices.Sort(keys)
+	for _, key := range keys {
 		value := s.Labels[key]
-		if c.selectorsUse(key, value) {
-			continue
-		}
+		meant := c.meantLabel(key, value, isNamespace)
+		right, asks := meantValue(meant, value)
+		change := setLabel(meant, right)
 		switch {
-		case key == annotation.DataplaneMode && value != "ambient" && value != "none":
-			s.add(check, fmt.Sprintf("has the label %s=%q, which means nothing.", key, value),
-				"Set it to ambient or none, in lower case.")
-		case key != annotation.DataplaneMode && resembles(key, value):
-			s.add(check, fmt.Sprintf("has the label %s=%s, which means nothing.", key, value),
-				"Spell it "+annotation.DataplaneMode+".")
-		case key == InjectionLabel && s.Namespace == "" && value != "enabled" && value != "disabled":
-			s.add(check, fmt.Sprintf("has the label %s=%q, which turns injection off.", key, value),
-				"Set it to enabled or disabled, in lower case.")
+		case key != meant:
+			change.Labels[key] = nil
+			if _, has := s.Labels[meant]; has {
+				// The right label is there too, and has the last word.
+				change, asks = removeLabel(key), false
+			}
+			s.addMiss(meant, asks, misspeltLabel, fmt.Sprintf("has the label %s=%s, which means nothing.", key, value),
+				c.fix(s, "Spell it "+meant+".", change))
+		case key == annotation.DataplaneMode && value != right:
+			s.addMiss(meant, asks, misspeltLabel, fmt.Sprintf("has the label %s=%q, which means nothing.", key, value),
+				c.fix(s, "Set it to ambient or none, in lower case.", change))
+		case key == InjectionLabel && value != right:
+			s.addMiss(meant, asks, misspeltLabel, fmt.Sprintf("has the label %s=%q, which turns injection off.", key, value),
+				c.fix(s, "Set it to enabled or disabled, in lower case."+restartAfter(asks), change))
 		}
 	}
-	value, annotated := s.Annotations[annotation.DataplaneMode]
-	if annotated && s.Labels[annotation.DataplaneMode] != value {
-		s.add(check, "has "+annotation.DataplaneMode+" as an annotation, where it means nothing.", "Make it a label.")
+	c.checkLabelAsAnnotation(s, annotation.DataplaneMode)
+	if isNamespace {
+		c.checkLabelAsAnnotation(s, InjectionLabel)
 	}
+}
+
+func restartAfter(injects bool) string {
+	if injects {
+		return " The namespace's pods then need a restart."
+	}
+	return ""
+}
+
+func (c *labelChecker) checkLabelAsAnnotation(s *suspect, key string) {
+	value, annotated := s.Annotations[key]
+	label, labelled := s.Labels[key]
+	if !annotated || label == value {
+		return
+	}
+	right, asks := meantValue(key, value)
+	advice, change := "Remove it, since the label decides.", removeAnnotation(key)
+	if !labelled {
+		advice, change.Labels = "Make it a label.", changes{key: &right}
+	}
+	s.addMiss(key, asks && !labelled, misspeltLabel, "has "+key+" as an annotation, where it means nothing.",
+		c.fix(s, advice, change))
+}
+
+// labelValues holds, for each label that chooses a mode, the value that asks for the mesh and the one that declines.
+var labelValues = map[string]struct{ on, off string }{
+	annotation.DataplaneMode: {"ambient", "none"},
+	InjectionLabel:           {"enabled", "disabled"},
+	annotation.Inject:        {"true", "false"},
+}
+
+// meantValue returns the valid value that was probably meant, and whether that asks for the mesh.
+func meantValue(key, value string) (right string, asks bool) {
+	values, value := labelValues[key], strings.ToLower(value)
+	if editsAtMost(value, values.off, 2) && value != "on" || slices.Contains(waysToDecline, value) {
+		return values.off, false
+	}
+	return values.on, true
+}
+
+var waysToDecline = []string{"", "0", "no", "off", "false", "none", "disable", "disabled", "sidecar"}
+
+// A spelling is all that decides which key was meant. Few differ in a cluster, so each is worked out once.
+type spelling struct {
+	key                                    string
+	isAnnotation, onNamespace, saysAmbient bool
+}
+
+// meantLabel returns the label for a mode that a key is or resembles, or "".
+func (c *labelChecker) meantLabel(key, value string, onNamespace bool) string {
+	seen := spelling{key: key, onNamespace: onNamespace, saysAmbient: strings.EqualFold(value, "ambient")}
+	meant, known := c.spellings[seen]
+	if known {
+		return meant
+	}
+	injection := annotation.Inject
+	if onNamespace {
+		injection = InjectionLabel
+	}
+	switch {
+	case resembles(key, value):
+		meant = annotation.DataplaneMode
+	case editsAtMost(strings.ToLower(key), injection, 2):
+		meant = injection
+	}
+	c.spellings[seen] = meant
+	return meant
+}
+
+// authoredAnnotations are those that we read and that people set. None of Istio's others is near one of them.
+var authoredAnnotations = []string{
+	annotation.Inject, annotation.InterceptionMode, annotation.IncludeInboundPorts, annotation.ExcludeInboundPorts,
+	annotation.IncludeOutboundPorts, annotation.ExcludeOutboundPorts, annotation.IncludeOutboundIPRanges,
+	annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces, annotation.KubevirtInterfaces,
+	annotation.VirtualInterfaces, annotation.DNSCapture, annotation.BypassInbound,
+}
+
+// checkAnnotationKeys looks for near misses of the annotations that change a pod's capture.
+func (c *labelChecker) checkAnnotationKeys(s *suspect) {
+	var keys []string
+	for key := range s.Annotations {
+		if c.meantAnnotation(key) != "" {
+			keys = append(keys, key)
+		}
+	}
+	slices.Sort(keys)
+	for _, key := range keys {
+		meant, change := c.meantAnnotation(key), removeAnnotation(key)
+		if _, has := s.Annotations[meant]; !has {
+			change.Annotations[meant] = new(s.Annotations[key])
+		}
+		s.add("misspelt-annotation", "has the annotation "+key+", which means nothing.",
+			c.fix(s, "Spell it "+meant+".", change))
+	}
+}
+
+// meantAnnotation returns the annotation of which a key is a near miss, or "".
+func (c *labelChecker) meantAnnotation(key string) string {
+	seen := spelling{key: key, isAnnotation: true}
+	meant, known := c.spellings[seen]
+	if !known {
+		meant = nearestAnnotation(key)
+		c.spellings[seen] = meant
+	}
+	return meant
+}
+
+func nearestAnnotation(key string) string {
+	if slices.Contains(authoredAnnotations, key) {
+		return ""
+	}
+	key = strings.ToLower(key)
+	prefix, name, _ := strings.Cut(key, "/")
+	// Two slips also turn include into exclude, so the nearest one wins.
+	for slips := range 3 {
+		for _, known := range authoredAnnotations {
+			lower := strings.ToLower(known)
+			_, knownName, _ := strings.Cut(lower, "/")
+			// A long name is recognised under any of Istio's prefixes.
+			byName := strings.HasSuffix(prefix, "istio.io") && known != annotation.Inject
+			if editsAtMost(key, lower, slips) || byName && editsAtMost(name, knownName, slips) {
+				return known
+			}
+		}
+	}
+	return ""
 }
 
 // selectorsUse reports whether the agent's own selectors give a label a meaning.

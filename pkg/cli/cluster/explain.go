@@ -10,6 +10,8 @@ type Explained struct {
 	Pod agentapi.Explanation
 	// Node is nil unless the pod's agent said how its node is.
 	Node *agentapi.NodeStatus
+	// Mistakes are those that bear on the pod, if its labels were checked.
+	Mistakes []Mistake
 }
 
 // Explain returns the agent's answer about a pod. Without one it returns the plan that the API gives, with
@@ -21,9 +23,9 @@ func Explain(snapshot *Snapshot, pod *Pod, answer Answer) Explained {
 		if status.Mode == reported.Mode {
 			explanation := *reported
 			explanation.PodStatus = status
-			return Explained{explanation, answer.Reply.Node}
+			return Explained{Pod: explanation, Node: answer.Reply.Node}
 		}
-		return Explained{planned(snapshot, pod, status), answer.Reply.Node}
+		return Explained{Pod: planned(snapshot, pod, status), Node: answer.Reply.Node}
 	}
 	status := fromAPIAlone(snapshot, pod, agentErr).PodStatus
 	switch {

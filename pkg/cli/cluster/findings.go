@@ -27,12 +27,12 @@ func locate(findings agentapi.Findings, node, namespace string) (located []Findi
 	return located
 }
 
-// A subject is the namespace or the pod that is being checked.
+// A subject is the pod that precheck is checking.
 type subject struct {
 	mesh.Meta
 	// title begins a sentence about it.
 	title string
-	// pod is NAMESPACE/NAME, or empty for a namespace.
+	// pod is NAMESPACE/NAME.
 	pod      string
 	findings *agentapi.Findings
 }
@@ -97,8 +97,10 @@ var nameOrAddress = regexp.MustCompile(`[\w\[](?:[\w./:\[\]-]*\w)?`)
 
 // general blanks what may differ among like findings.
 func (f Finding) general(text string) string {
+	namespace, name, _ := strings.Cut(f.Pod, "/")
+	names := []string{f.Node, f.Namespace, "namespace/" + f.Namespace, f.Pod, namespace, "pod/" + name}
 	return nameOrAddress.ReplaceAllStringFunc(text, func(w string) string {
-		if w == f.Node || w == f.Namespace || w == f.Pod || isAddress(w) || isTime(w) {
+		if slices.Contains(names, w) || isAddress(w) || isTime(w) {
 			return "*"
 		}
 		return w

@@ -50,7 +50,7 @@ func TestOnlyFalseDeclinesInjection(t *testing.T) {
 		wish := `sidecar.istio.io/inject: "` + value + `"`
 		for _, pod := range []podYAML{{Labels: wish}, {Annotations: wish}} {
 			s := setup{NamespaceLabels: "istio-injection: enabled", podYAML: pod}.Snapshot(t)
-			if DeclinesInjection(&s.Pods[0].Pod) != declines || (len(CheckLabels(s, nil, "")) == 0) != declines {
+			if DeclinesInjection(&s.Pods[0].Pod) != declines || (len(CheckLabels(s, "")) == 0) != declines {
 				t.Errorf("%+v is misread", pod)
 			}
 		}

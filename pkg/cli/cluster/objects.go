@@ -26,6 +26,7 @@ type Pod struct {
 	IPs         []netip.Addr
 	Created     time.Time
 	Terminating bool
+	Owner       Owner
 	// UserNamespace is true for hostUsers: false.
 	UserNamespace bool
 	// NetAdmin says that a container other than Istio's may write firewall rules.

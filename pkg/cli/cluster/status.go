@@ -43,6 +43,8 @@ type NodeSummary struct {
 type PodSummary struct {
 	Node string `json:"node"`
 	agentapi.PodStatus
+	// KeptOut says that a mistake in labels keeps the pod from the mode that it was meant to have.
+	KeptOut bool `json:"keptOut,omitempty"`
 	// Mismatch says that the pod is unknown only because the API and its agent disagree. It may have come, gone or
 	// changed between their answers.
 	Mismatch bool `json:"-"`
@@ -55,12 +57,14 @@ func (p *PodSummary) NeedsAttention() bool {
 
 // Status is the whole cluster's.
 type Status struct {
-	// Healthy says that each node is, and that no pod is bypassed.
+	// Healthy says that each node is, and that no pod is bypassed or kept out.
 	Healthy bool `json:"healthy"`
 	// Problem is a reason for not being healthy that is no node's and no pod's.
 	Problem string        `json:"problem,omitempty"`
 	Nodes   []NodeSummary `json:"nodes"`
 	Pods    []PodSummary  `json:"pods"`
+	// NotChecked is as in Intent.
+	NotChecked []string `json:"notChecked,omitempty"`
 }
 
 // NodeProblem says what is wrong with a node as a whole, or returns "".

@@ -16,12 +16,15 @@ import (
 // A Draft is a pod in a manifest, which neither the injector nor an agent has seen.
 type Draft struct {
 	Pod mesh.Pod
-	// Template is as in End.
-	Template  string
+	// Kind, File and Template are as in End.
+	Kind, File, Template string
+	// Workload is nil unless the pod comes from a workload that keeps its own labels from its pods.
+	Workload  *cluster.Workload
 	Addresses []netip.Addr
 	// NamespaceLabels is nil if they are not known.
-	NamespaceLabels map[string]string
-	Settings        mesh.Settings
+	NamespaceLabels      map[string]string
+	NamespaceAnnotations map[string]string
+	Settings             mesh.Settings
 }
 
 // Explain says what would become of the pod, and of the connection unless that is nil.
@@ -46,8 +49,8 @@ func (d Draft) Explain(conn *rules.Connection) End {
 	case bypass != "":
 		pod.State, pod.Problem = agentapi.Bypassed, bypass
 	}
-	end := NewEnd(cluster.Explained{Pod: pod}, conn)
-	end.Template = d.Template
+	end := NewEnd(cluster.Explained{Pod: pod, Mistakes: d.mistakes(injectedFor != "")}, conn)
+	end.Kind, end.File, end.Template = d.Kind, d.File, d.Template
 	if injectedFor != "" {
 		if plan.Mode == mesh.Sidecar {
 			end.Reason = injectedFor + " asks for a sidecar"
@@ -65,6 +68,28 @@ func (d Draft) Explain(conn *rules.Connection) End {
 	return end
 }
 
+// mistakes runs the checks that doctor would run on the pod, once it was made.
+func (d Draft) mistakes(isInjected bool) []cluster.Mistake {
+	pod := d.Pod
+	if isInjected {
+		pod = *cluster.Inject(pod)
+	}
+	var namespace *mesh.Meta
+	if d.NamespaceLabels != nil {
+		namespace = &mesh.Meta{
+			Name: pod.Namespace, Labels: d.withName(d.NamespaceLabels), Annotations: d.NamespaceAnnotations,
+		}
+	}
+	return cluster.ManifestMistakes(d.Settings, namespace, d.Workload, pod)
+}
+
+// withName adds the label that the API server gives each namespace.
+func (d Draft) withName(namespaceLabels map[string]string) map[string]string {
+	labels := map[string]string{"kubernetes.io/metadata.name": d.Pod.Namespace}
+	maps.Copy(labels, namespaceLabels)
+	return labels
+}
+
 // Capture returns the rules that the pod would get, which are none if it would not start.
 func (d Draft) Capture() rules.Capture {
 	plan, _, _ := d.plan(d.NamespaceLabels)
@@ -73,9 +98,7 @@ func (d Draft) Capture() rules.Capture {
 
 // plan decides for the pod as the injector will leave it. injectedFor is the label that calls the injector, if any.
 func (d Draft) plan(namespaceLabels map[string]string) (plan mesh.Plan, injectedFor string, err error) {
-	// The API server gives each namespace this label.
-	labels := map[string]string{"kubernetes.io/metadata.name": d.Pod.Namespace}
-	maps.Copy(labels, namespaceLabels)
+	labels := d.withName(namespaceLabels)
 	pod := &d.Pod
 	injectedFor = cluster.PendingInjection(pod, labels)
 	if injectedFor != "" {

@@ -17,6 +17,11 @@ import (
 // End is a pod, and what it does with a connection.
 type End struct {
 	agentapi.PodStatus
+	// Kind and File say where a pod in a manifest comes from.
+	Kind string `json:"kind,omitempty"`
+	File string `json:"file,omitempty"`
+	// Mistakes are also in Problem and Warnings. Here each has its fix.
+	Mistakes []cluster.Mistake `json:"mistakes,omitempty"`
 	// Template is the path to the pod's template, in a manifest whose workload has several.
 	Template string        `json:"template,omitempty"`
 	Capture  rules.Capture `json:"capture,omitzero"`
@@ -46,6 +51,8 @@ func NewEnd(known cluster.Explained, conn *rules.Connection) End {
 	if conn != nil {
 		end = trace(known.Pod, *conn)
 	}
+	end.Mistakes = known.Mistakes
+	cluster.Blame(&end.PodStatus, known.Mistakes)
 	if known.Node != nil {
 		end.Protection, end.NodeCaveats = known.Node.Protection, known.Node.Caveats
 	}

@@ -33,6 +33,7 @@ func doctorCommand(g *globals) *cobra.Command {
 		write := func(p *cli.Page) {
 			writeFindings(p, findings)
 			p.Gap()
+			writeNotChecked(p, status.NotChecked)
 			nodes := cluster.Count(len(status.Nodes), "node")
 			if len(findings) == 0 {
 				p.Line("No problems found on %s.", nodes)
@@ -45,10 +46,6 @@ func doctorCommand(g *globals) *cobra.Command {
 }
 
 func (s *session) findings(status cluster.Status) ([]cluster.Folded, error) {
-	webhooks, err := s.webhooks()
-	if err != nil {
-		return nil, err
-	}
 	answers, err := s.askAll(questionsFor(answering(status), agentapi.Doctor))
 	if err != nil {
 		return nil, err
@@ -68,16 +65,7 @@ func (s *session) findings(status cluster.Status) ([]cluster.Folded, error) {
 		cluster.NameZtunnels(findings, ztunnels)
 	}
 	findings = cluster.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
-	return cluster.Fold(append(findings, cluster.CheckLabels(&s.snapshot, webhooks, s.scope)...)), nil
-}
-
-func (s *session) webhooks() (webhooks []cluster.Webhook, err error) {
-	all := query{group: admissionGroup, resource: "mutatingwebhookconfigurations"}
-	configurations, err := list[cluster.WebhookConfiguration](s.ctx, s.api, all, nil)
-	for _, configuration := range configurations {
-		webhooks = append(webhooks, configuration.Webhooks...)
-	}
-	return webhooks, err
+	return cluster.Fold(append(findings, cluster.CheckLabels(&s.snapshot, s.scope)...)), nil
 }
 
 func writeFindings(p *cli.Page, findings []cluster.Folded) {

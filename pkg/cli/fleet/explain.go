@@ -39,6 +39,9 @@ func explainCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if err := s.checkLabels(&known[0], pod); err != nil {
+			return err
+		}
 		return explainer.Pod(known[0])
 	}
 	return cmd

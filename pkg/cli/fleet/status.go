@@ -117,6 +117,7 @@ func (o *statusOptions) print(status cluster.Status) error {
 		writeMissingGuards(p, status.Nodes)
 		writePods(p, o.listed(status), wide)
 		p.Gap()
+		writeNotChecked(p, status.NotChecked)
 		p.Line("%s", summary(status))
 		if o.watch {
 			p.Gap()
@@ -137,7 +138,12 @@ func (s *session) status() (cluster.Status, error) {
 		}
 		return nodes
 	})
-	return cluster.NewStatus(&s.snapshot, answers, s.scope), err
+	if err == nil {
+		err = s.readIntent(string(s.scope))
+	}
+	status := cluster.NewStatus(&s.snapshot, answers, s.scope)
+	status.AddMistakes(&s.snapshot)
+	return status, err
 }
 
 // answering returns the nodes that are worth another question.
@@ -223,13 +229,15 @@ func writePods(p *cli.Page, pods []cluster.PodSummary, wide bool) {
 
 // summary is the last line, which says what to do.
 func summary(status cluster.Status) string {
-	var meshPods, captured, waiting, held, bypassed, exempt int
+	var meshPods, captured, waiting, held, bypassed, keptOut, exempt int
 	for _, node := range status.Nodes {
 		meshPods += node.MeshPods
 		captured += node.Captured
 	}
 	for _, pod := range status.Pods {
 		switch {
+		case pod.KeptOut:
+			keptOut++
 		case pod.State == agentapi.Waiting && pod.Problem != "":
 			held++
 		case pod.State == agentapi.Waiting:
@@ -250,6 +258,9 @@ func summary(status cluster.Status) string {
 	}
 	if bypassed > 0 {
 		text += fmt.Sprintf(" Passing their proxy by: %d.", bypassed)
+	}
+	if keptOut > 0 {
+		text += fmt.Sprintf(" Kept out by a mistake: %d.", keptOut)
 	}
 	if exempt > 0 {
 		text += fmt.Sprintf(" With exempt traffic, which --all shows: %d.", exempt)

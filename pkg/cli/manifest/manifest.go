@@ -2,6 +2,7 @@
 package manifest
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -112,6 +113,10 @@ func misspelt(kind string) bool {
 // Pod is a pod, or a workload's template under the workload's name and namespace.
 type Pod struct {
 	mesh.Pod
+	// Kind is that of the pod or its workload.
+	Kind string
+	// WorkloadLabels are the workload's own. They are nil for a custom kind, which may pass them on to its pods.
+	WorkloadLabels map[string]string
 	// Template is the path to the template in its workload. It is set if the workload has several.
 	Template string
 	// IPs are the addresses in the pod's status.
@@ -121,8 +126,8 @@ type Pod struct {
 // Contents are what a stream says about pods.
 type Contents struct {
 	Pods []Pod
-	// Namespaces holds the labels of each Namespace, by its name.
-	Namespaces map[string]map[string]string
+	// Namespaces holds the metadata of each Namespace, by its name.
+	Namespaces map[string]mesh.Meta
 }
 
 // podFields are what is read from a pod or a template.
@@ -145,7 +150,7 @@ type objectFields struct {
 
 // Parse returns the stream's pods and namespaces.
 func Parse(data []byte) (Contents, error) {
-	contents := Contents{Namespaces: map[string]map[string]string{}}
+	contents := Contents{Namespaces: map[string]mesh.Meta{}}
 	docs, err := decode(data)
 	if err != nil {
 		return contents, err
@@ -174,14 +179,17 @@ func (c *Contents) add(r resource) error {
 		return errors.New("it has no name; set metadata.name")
 	}
 	if isNamespace {
-		c.Namespaces[owner.Metadata.Name] = owner.Metadata.Labels
+		c.Namespaces[owner.Metadata.Name] = owner.Metadata.Meta
 	}
 	for _, t := range templates {
 		var fields podFields
 		if err := convert(t.object, t.path, &fields); err != nil {
 			return err
 		}
-		pod := Pod{Pod: fields.Pod}
+		pod := Pod{Pod: fields.Pod, Kind: cmp.Or(kindOf(r.object), "Pod")}
+		if slices.Contains(makePods, pod.Kind) {
+			pod.WorkloadLabels = owner.Metadata.Labels
+		}
 		pod.Name = r.name()
 		pod.Namespace = t.namespace
 		if len(templates) > 1 {

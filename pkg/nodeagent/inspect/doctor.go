@@ -100,7 +100,7 @@ func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 		!mesh.MultusListsPlugin(pod.Object.Annotations[annotation.Networks]) {
 		f.AddFor(name, "multus",
 			name+" lacks istio-cni in "+annotation.Networks+", so Multus starts it without the plugin.",
-			"Add "+mesh.MultusAttachment+" to that annotation; install-cni annotate does it for a manifest.")
+			"Add "+mesh.MultusAttachment+" to that annotation; kubectl istio-cni annotate does it for a manifest.")
 	}
 	if pod.Contested {
 		f.AddFor(name, "contested", "Something in "+name+" keeps undoing its rules.",
@@ -125,7 +125,7 @@ func checkPod(f *agentapi.Findings, pod Pod, found evidence) {
 				"The agent keeps trying.")
 	case !pod.State.Healthy() && !onlyLacksZtunnel:
 		f.AddFor(name, "pod", fmt.Sprintf("%s is %s: %s", name, pod.State, pod.Problem),
-			"Run install-cni explain "+name+".")
+			"Run kubectl istio-cni explain "+name+", or in the agent's container install-cni explain "+name+".")
 	}
 }
 

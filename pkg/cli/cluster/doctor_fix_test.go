@@ -1,0 +1,36 @@
+package cluster
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"istio-cni/pkg/agentapi"
+)
+
+func TestAFixActsOnWhatMakesThePod(t *testing.T) {
+	for owner, want := range map[Owner]string{
+		{}:                         "kubectl label pod/cart -n shop --overwrite istio.io/dataplane-mode=ambient",
+		{"ReplicaSet", "web-5d9c"}: `kubectl patch deployment/web -n shop --type=merge -p '{"spec":{"template":{"metadata"`,
+		{"ReplicaSet", "web-blue"}: "kubectl get replicaset/web-blue -n shop",
+		{"Job", "sum-29000000"}:    `kubectl patch cronjob/sum -n shop --type=merge -p '{"spec":{"jobTemplate"`,
+		{"Job", "sum-20250220"}:    "kubectl get job/sum-20250220 -n shop",
+		{"StatefulSet", "a'; b"}:   `kubectl patch 'statefulset/a'\''; b' -n shop`,
+	} {
+		snapshot := setup{podYAML: podYAML{Labels: "pod-template-hash: 5d9c, istio.io/dataplane-mode: ambeint"}}.Snapshot(t)
+		pod := snapshot.Pods[0]
+		pod.Owner, pod.Created = owner, time.Unix(29000000*60, 0)
+		if got := Mistakes(snapshot, pod); len(got) != 1 || !got[0].KeepsOut || !strings.Contains(got[0].Fix, want) {
+			t.Errorf("%v: want %s, got %+v", owner, want, got)
+		}
+	}
+}
+
+func TestAnAgentsFixForAPodBecomesAKubectlCommand(t *testing.T) {
+	var answer Answer
+	answer.Reply.Findings = []agentapi.Finding{{Check: "pod", Pod: "team/clash", Fix: "Run install-cni explain team/clash."}}
+	got := diagnoseNode(NodeSummary{Health: Healthy}, nil, answer, "")
+	if len(got) != 1 || !strings.HasSuffix(got[0].Fix, "Run: kubectl describe pod/clash -n team") {
+		t.Errorf("got %+v", got)
+	}
+}
