@@ -138,6 +138,7 @@ func TestMistakeOfALabelOnAWorkload(t *testing.T) {
 	m := newTeam(t)
 	pod := m.deploy(Object{AmbientLabel: "ambient"})
 	m.blames(pod, "workload-label", "not on its pod template")
+	Must(t, says(m.run("explain deploy/web -n %s", m.namespace), 1, "not on its pod template"))
 	Must(t, contains(m.applyFix(pod), "kubectl patch deployment/web"))
 	m.isClean(pod, "none")
 

@@ -20,7 +20,8 @@ func TestAFixActsOnWhatMakesThePod(t *testing.T) {
 		snapshot := setup{podYAML: podYAML{Labels: "pod-template-hash: 5d9c, istio.io/dataplane-mode: ambeint"}}.Snapshot(t)
 		pod := snapshot.Pods[0]
 		pod.Owner, pod.Created = owner, time.Unix(29000000*60, 0)
-		if got := Mistakes(snapshot, pod); len(got) != 1 || !got[0].KeepsOut || !strings.Contains(got[0].Fix, want) {
+		got := Mistakes(snapshot, pod)[0]
+		if len(got) != 1 || !got[0].KeepsOut || !strings.Contains(got[0].Fix, want) {
 			t.Errorf("%v: want %s, got %+v", owner, want, got)
 		}
 	}
@@ -28,9 +29,18 @@ func TestAFixActsOnWhatMakesThePod(t *testing.T) {
 
 func TestAnAgentsFixForAPodBecomesAKubectlCommand(t *testing.T) {
 	var answer Answer
-	answer.Reply.Findings = []agentapi.Finding{{Check: "pod", Pod: "team/clash", Fix: "Run install-cni explain team/clash."}}
+	answer.Reply.Findings = []agentapi.Finding{{Check: "pod", Pod: "team/clash", Fix: "Run install-cni explain."}}
 	got := diagnoseNode(NodeSummary{Health: Healthy}, nil, answer, "")
 	if len(got) != 1 || !strings.HasSuffix(got[0].Fix, "Run: kubectl describe pod/clash -n team") {
 		t.Errorf("got %+v", got)
+	}
+}
+
+func TestStatusFailsOnAPodWithNoSidecarAndNoNode(t *testing.T) {
+	snapshot := setup{NamespaceLabels: injected, podYAML: podYAML{Spec: `nodeName: ""`}}.Snapshot(t)
+	status := NewStatus(snapshot, nil, "shop")
+	status.AddMistakes(snapshot)
+	if status.Healthy || len(status.Pods) != 1 || !strings.Contains(status.Pods[0].Problem, "has no sidecar") {
+		t.Errorf("got %+v", status)
 	}
 }

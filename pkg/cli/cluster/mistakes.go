@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"errors"
 	"slices"
 
 	"istio-cni/pkg/agentapi"
@@ -60,7 +61,8 @@ func (s *suspect) add(check, predicate, fix string) { s.addCause(false, check, p
 
 // addCause is add for a mistake that may keep a pod out of the mesh.
 func (s *suspect) addCause(keepsOut bool, check, predicate, fix string) {
-	s.mistakes = append(s.mistakes, Mistake{Check: check, Problem: s.title + " " + predicate, Fix: fix, KeepsOut: keepsOut})
+	mistake := Mistake{Check: check, Problem: s.title + " " + predicate, Fix: fix, KeepsOut: keepsOut}
+	s.mistakes = append(s.mistakes, mistake)
 }
 
 // addMiss is addCause for a failed attempt to set a label. Each pod that it bears on may still have opted out.
@@ -134,8 +136,7 @@ func (c *labelChecker) isLeftOut(pod *Pod, label string) bool {
 	if isStatic || optsOut || IsInjected(&pod.Pod) || c.isExcluded(pod.Namespace) {
 		return false
 	}
-	plan, _ := c.Plan(pod)
-	return plan.Mode == mesh.None
+	return c.Mode(pod) == mesh.None
 }
 
 // CheckLabels returns doctor's findings about the labels and annotations in the scope.
@@ -165,9 +166,13 @@ func CheckLabels(snapshot *Snapshot, scope Scope) (findings []Finding) {
 	return findings
 }
 
-// Mistakes returns those that bear on a pod in the cluster.
-func Mistakes(snapshot *Snapshot, pod *Pod) []Mistake {
-	return newLabelChecker(snapshot, false).all(pod)
+// Mistakes returns those that bear on each of some pods in the cluster, in their order.
+func Mistakes(snapshot *Snapshot, pods ...*Pod) (ofPods [][]Mistake) {
+	c := newLabelChecker(snapshot, false)
+	for _, pod := range pods {
+		ofPods = append(ofPods, c.all(pod))
+	}
+	return ofPods
 }
 
 // ManifestMistakes returns those that bear on a pod in a manifest, which is as the injector will leave it.
@@ -207,30 +212,44 @@ func Blame(pod *agentapi.PodStatus, mistakes []Mistake) {
 	}
 }
 
+func keepsOut(m Mistake) bool { return m.KeepsOut }
+
+var errNoNode = errors.New("the pod has no node yet")
+
 // AddMistakes marks the pods that have mistakes. One that is kept out fails the status, and leaves its node healthy.
 func (s *Status) AddMistakes(snapshot *Snapshot) {
 	s.NotChecked = snapshot.Intent.NotChecked
 	c := newLabelChecker(snapshot, false)
-	// A namespace's warning would list each of its pods, so it is left to doctor.
-	isNoise := func(namespace string) func(Mistake) bool {
-		return func(m Mistake) bool {
+	type name struct{ namespace, pod string }
+	found, nodeless := map[name][]Mistake{}, map[name]*Pod{}
+	for _, pod := range snapshot.Pods {
+		// A namespace's warning would list each of its pods, so it is left to doctor.
+		mistakes := slices.DeleteFunc(c.all(pod), func(m Mistake) bool {
 			isSame := func(other Mistake) bool { return other.Problem == m.Problem }
-			return !m.KeepsOut && slices.ContainsFunc(c.ofNamespace[namespace], isSame)
+			return !m.KeepsOut && slices.ContainsFunc(c.ofNamespace[pod.Namespace], isSame)
+		})
+		if len(mistakes) > 0 {
+			found[name{pod.Namespace, pod.Name}] = mistakes
+		}
+		if pod.Spec.NodeName == "" && slices.ContainsFunc(mistakes, keepsOut) {
+			nodeless[name{pod.Namespace, pod.Name}] = pod
 		}
 	}
-	for _, pod := range snapshot.Pods {
-		mistakes := slices.DeleteFunc(c.all(pod), isNoise(pod.Namespace))
-		if len(mistakes) == 0 {
-			continue
-		}
-		at, listed := slices.BinarySearchFunc(s.Pods, pod, func(line PodSummary, pod *Pod) int {
-			return byName(&line.PodStatus, &agentapi.PodStatus{Namespace: pod.Namespace, Name: pod.Name})
-		})
-		if listed {
-			line := &s.Pods[at]
-			Blame(&line.PodStatus, mistakes)
-			line.KeptOut = slices.ContainsFunc(mistakes, func(m Mistake) bool { return m.KeepsOut })
-			s.Healthy = s.Healthy && !line.KeptOut
-		}
+	// No agent lists a pod that has no node, but it is already too late for it to get a sidecar.
+	for _, line := range s.Pods {
+		delete(nodeless, name{line.Namespace, line.Name})
+	}
+	for _, pod := range nodeless {
+		s.Pods = append(s.Pods, PodSummary{PodStatus: Explain(snapshot, pod, Answer{Err: errNoNode}).Pod.PodStatus})
+	}
+	if len(nodeless) > 0 {
+		slices.SortStableFunc(s.Pods, func(a, b PodSummary) int { return byName(&a.PodStatus, &b.PodStatus) })
+	}
+	for i := range s.Pods {
+		line := &s.Pods[i]
+		mistakes := found[name{line.Namespace, line.Name}]
+		Blame(&line.PodStatus, mistakes)
+		line.KeptOut = slices.ContainsFunc(mistakes, keepsOut)
+		s.Healthy = s.Healthy && !line.KeptOut
 	}
 }

@@ -35,11 +35,8 @@ func explainCommand(g *globals) *cobra.Command {
 		if explainer.To != "" {
 			return explainJourney(s, explainer, pod)
 		}
-		known, err := s.explain([]*cluster.Pod{pod})
+		known, err := s.explainWithMistakes([]*cluster.Pod{pod})
 		if err != nil {
-			return err
-		}
-		if err := s.checkLabels(&known[0], pod); err != nil {
 			return err
 		}
 		return explainer.Pod(known[0])
@@ -60,7 +57,7 @@ func (g *globals) connectTo(cmd *cobra.Command, argument string) (*session, *clu
 	}
 	pod := pods[0]
 	if len(pods) > 1 {
-		known, err := s.explain(pods)
+		known, err := s.explainWithMistakes(pods)
 		if err != nil {
 			return nil, nil, err
 		}

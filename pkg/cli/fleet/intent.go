@@ -99,16 +99,29 @@ func (s *session) labelledWorkloads(kind labelledKind, namespace string) (found 
 	return found, nil
 }
 
-// checkLabels adds the mistakes that bear on a pod to what is known of it.
-func (s *session) checkLabels(known *cluster.Explained, pod *cluster.Pod) error {
-	if err := s.readIntent(pod.Namespace); err != nil {
-		return err
+// explainWithMistakes is explain, and also checks the labels of the pods, which are in one namespace.
+func (s *session) explainWithMistakes(pods []*cluster.Pod) ([]cluster.Explained, error) {
+	known, err := s.explain(pods)
+	if err != nil {
+		return nil, err
 	}
-	known.Mistakes = cluster.Mistakes(&s.snapshot, pod)
-	if note := notChecked(s.snapshot.Intent.NotChecked); note != "" {
-		known.Pod.Caveats = append(slices.Clip(known.Pod.Caveats), "not checked: "+note)
+	if err := s.readIntent(pods[0].Namespace); err != nil {
+		return nil, err
 	}
-	return nil
+	for i, mistakes := range cluster.Mistakes(&s.snapshot, pods...) {
+		known[i].Mistakes = mistakes
+		if note := notChecked(s.snapshot.Intent.NotChecked); note != "" {
+			known[i].Pod.Caveats = append(slices.Clip(known[i].Pod.Caveats), "not checked: "+note)
+		}
+	}
+	return known, nil
+}
+
+// addMistakes checks the labels of the pods that a status lists.
+func (s *session) addMistakes(status *cluster.Status) error {
+	err := s.readIntent(string(s.scope))
+	status.AddMistakes(&s.snapshot)
+	return err
 }
 
 func notChecked(resources []string) string {

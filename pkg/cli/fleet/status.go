@@ -91,9 +91,6 @@ func (o *statusOptions) read(ctx context.Context) (cluster.Status, error) {
 		return cluster.Status{}, err
 	}
 	status, err := s.status()
-	if s.selects() {
-		s.addNodeless(&status)
-	}
 	if o.wait {
 		s.awaitRollout(&status)
 	}
@@ -138,11 +135,14 @@ func (s *session) status() (cluster.Status, error) {
 		}
 		return nodes
 	})
-	if err == nil {
-		err = s.readIntent(string(s.scope))
+	if err != nil {
+		return cluster.Status{}, err
 	}
 	status := cluster.NewStatus(&s.snapshot, answers, s.scope)
-	status.AddMistakes(&s.snapshot)
+	if s.selects() {
+		s.addNodeless(&status)
+	}
+	err = s.addMistakes(&status)
 	return status, err
 }
 

@@ -85,5 +85,8 @@ func (s *session) tenantStatus() (cluster.Status, error) {
 			Name: node, Health: cluster.Unknown, Problem: "no agent was asked", MeshPods: meshPods[node],
 		})
 	}
+	if err == nil {
+		err = s.addMistakes(&status)
+	}
 	return status, err
 }
