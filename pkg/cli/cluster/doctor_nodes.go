@@ -21,7 +21,7 @@ func Diagnose(status Status, doctors []Answer, scope Scope) (findings []Finding)
 	}
 	for _, node := range status.Nodes {
 		ofNode := diagnoseNode(node, unhealthyPods[node.Name], answers[node.Name], scope)
-		findings = append(findings, locate(ofNode, node.Name, "")...)
+		findings = append(findings, locate(ofNode, node.Name)...)
 	}
 	return findings
 }

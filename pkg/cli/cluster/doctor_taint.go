@@ -53,7 +53,7 @@ func WithTaints(
 		if install.DaemonSet != nil && now.Sub(node.Metadata.CreationTimestamp) < joinTime {
 			joining[name] = awaitsAgent[name]
 		} else {
-			findings = append(findings, locate(staysTainted(install, name, keys), name, "")...)
+			findings = append(findings, locate(staysTainted(install, name, keys), name)...)
 		}
 	}
 	return slices.DeleteFunc(findings, func(f Finding) bool { return f.Check == "agent" && joining[f.Node] })

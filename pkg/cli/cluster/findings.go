@@ -19,10 +19,10 @@ type Finding struct {
 	Node, Namespace string
 }
 
-// locate says on which node or in which namespace findings were made.
-func locate(findings agentapi.Findings, node, namespace string) (located []Finding) {
+// locate says on which node findings were made.
+func locate(findings agentapi.Findings, node string) (located []Finding) {
 	for _, finding := range findings {
-		located = append(located, Finding{Finding: finding, Node: node, Namespace: namespace})
+		located = append(located, Finding{Finding: finding, Node: node})
 	}
 	return located
 }

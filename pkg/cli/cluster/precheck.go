@@ -57,8 +57,8 @@ func Precheck(snapshot *Snapshot, answers []Answer, kubernetes string, target Sw
 	} else {
 		result = c.checkInstall(answers, target)
 	}
-	result.Blockers = Fold(locate(c.blockers, "", ""))
-	result.Differences = Fold(locate(c.differences, "", ""))
+	result.Blockers = Fold(locate(c.blockers, ""))
+	result.Differences = Fold(locate(c.differences, ""))
 	slices.SortStableFunc(result.Differences, func(a, b Folded) int { return cmp.Compare(rank(a), rank(b)) })
 	result.Ready = len(result.Blockers) == 0
 	return result
