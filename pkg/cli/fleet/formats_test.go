@@ -11,7 +11,9 @@ import (
 )
 
 func TestConversionsKeepTextAsText(t *testing.T) {
-	texts := []string{"no", "80:80", "1e3", "a: b # c", "{.x}", "two\nlines", "\x1b[2J\x7f\u009b", "a\u202eb\u2028\U000e0001"}
+	texts := []string{
+		"no", "80:80", "1e3", "a: b # c", "{.x}", "two\nlines", "\x1b[2J\x7f\u009b", "a\u202eb\u2028\U000e0001",
+	}
 	document, err := toYAML(texts)
 	if err != nil || cli.EscapeLines(string(document)) != string(document) {
 		t.Fatalf("%v in %q", err, document)

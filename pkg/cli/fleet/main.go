@@ -67,11 +67,14 @@ func rootCommand() *cobra.Command {
 		"how long to wait for each agent; four times that for its findings and its files")
 	root.AddCommand(
 		statusCommand(g), explainCommand(g), offerNames(doctorCommand(g), podsWithFindings), precheckCommand(g),
-		offerNames(reportCommand(g), podsWithFaults), bundleCommand(g), versionCommand(g), cli.AnnotateCommand(program),
+		offerNames(reportCommand(g), podsWithFaults), bundleCommand(g), versionCommand(g),
 	)
-	g.addCompletions(root)
 	for _, cmd := range root.Commands() {
 		offerConversions(cmd)
+	}
+	// This one prints the user's own manifest, which must not be converted.
+	root.AddCommand(cli.AnnotateCommand(program))
+	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {
 		g.addCompletions(cmd)
 	}
 	return root
