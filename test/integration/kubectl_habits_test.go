@@ -152,7 +152,7 @@ func TestKubectlAsATenant(t *testing.T) {
 		printsOnly(v.run("status %s -o jsonpath={.healthy}", pod), 1, "false"),
 		says(v.run("status -n %s --wait", shop), 2, notAsked),
 		says(v.run("status -A"), 2, "forbidden"),
-		says(v.run("explain %s --to %[1]s:80", pod), 1, "Would land on", notAsked, "undecided"),
+		says(v.run("explain %s --to %[1]s:80", pod), 1, notAsked, "no agent has confirmed"),
 	))
 	grant("namespaces")
 	Eventually(t, soon, func() error {

@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
 	"istio-cni/pkg/mesh"
@@ -97,11 +98,11 @@ func (j *judge) verdict(policies []Selecting) Verdict {
 	case len(j.causes) > 0:
 		return Verdict{Blocked, "the connection fails because of capture", j.causes, j.causes[0].next}
 	case !journey.Client.Healthy():
-		return Verdict{Broken, "the client is not captured as planned", nil, doctorCommand(journey.Client)}
+		return unhealthyEnd("the client", journey.Client)
 	}
 	for _, server := range journey.Servers {
 		if !server.Healthy() {
-			return Verdict{Broken, "a server is not captured as planned", nil, doctorCommand(server.End)}
+			return unhealthyEnd("a server", server.End)
 		}
 	}
 	if service := j.conn.Service; service != nil && !journey.Healthy {
@@ -126,6 +127,14 @@ func (j *judge) verdict(policies []Selecting) Verdict {
 		verdict.Next = policies[at].command("describe")
 	}
 	return verdict
+}
+
+// unhealthyEnd does not call a pod broken of which nothing is known.
+func unhealthyEnd(role string, end explain.End) Verdict {
+	if end.State == agentapi.Unknown {
+		return Verdict{Undecided, "no agent has confirmed how " + role + " is captured", nil, doctorCommand(end)}
+	}
+	return Verdict{Broken, role + " is not captured as planned", nil, doctorCommand(end)}
 }
 
 func explainCommand(pod *cluster.Pod) string { return "kubectl istio-cni explain " + pod.Key() }
