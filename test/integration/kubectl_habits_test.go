@@ -67,7 +67,7 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 	Must(t, errors.Join(
 		says(in("status"), 0, "Captured: 2 of 2 mesh pods, on 1 node."),
 		says(v.run("status -n default -A -l app=%s -o wide", shop), 0, "ZTUNNELS", web.UID, "1 of 1 mesh pod, on 1 node."),
-		says(in("doctor -o yaml"), 0, "[]"),
+		says(v.survey("doctor -o yaml", shop), 0, "[]"),
 		says(in("status -o yaml"), 0, "healthy: true", "name: web-1"),
 		printsOnly(in("explain pod/web-1 -o jsonpath={[0].state}"), 0, "captured"),
 		says(in("explain "+client.Name+" --to deploy/web:80"), 0, "Server: "+web.String()),
@@ -90,6 +90,19 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 	n.NewPod("job", Spec{Name: "web"}).Add().Run()
 	Must(t, errors.Join(
 		says(v.run("explain job/web"), 0, "Pod: job/web"), says(in("explain job/web"), 0, "Pod: "+web.String()),
+	))
+
+	// One replica's mistake is the workload's, and no concern of a selection without it.
+	stray := n.NewPod("job", Spec{Labels: Object{"app": "web", AmbientLabel: "ambeint"}}).Add().Run()
+	n.NewPod("job", Spec{Name: "good", Labels: Object{"app": "web", "good": "yes"}}).Add().Run()
+	addWorkload(n, "job", "deployments", "web", "web")
+	n.API(t, "PATCH", "/apis/apps/v1/namespaces/job/deployments/web",
+		Object{"metadata": Object{"labels": Object{AmbientLabel: "ambient"}}})
+	Must(t, errors.Join(
+		says(v.run("explain job/deploy/web"), 1, "Found 2 pods", "Pod: "+stray.String()),
+		printsOnly(v.run("doctor -n job -l app=web -o name"), 1, "pod/"+stray.Name+"\n"),
+		says(v.survey("doctor", "job"), 1, "workload-label"),
+		says(v.survey("doctor -l good", "job"), 0, "No problems found"),
 	))
 
 	flush(t, client.NS)

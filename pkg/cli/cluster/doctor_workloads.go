@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"maps"
+	"slices"
 
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
@@ -20,6 +21,15 @@ type Workload struct {
 }
 
 func (w *Workload) target() objectRef { return objectRef{Owner{w.Kind, w.Name}, w.Namespace} }
+
+// KeepWorkloadsOf drops the workloads that have none of these pods.
+func (i *Intent) KeepWorkloadsOf(pods []*Pod) {
+	owners := map[objectRef]bool{}
+	for _, pod := range pods {
+		owners[targetOf(pod)] = true
+	}
+	i.Workloads = slices.DeleteFunc(i.Workloads, func(w *Workload) bool { return !owners[w.target()] })
+}
 
 // checkWorkload finds the labels that are on a workload and not on its template, where they would change the mode.
 func (c *labelChecker) checkWorkload(w *Workload) []Mistake {

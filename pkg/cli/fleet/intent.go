@@ -119,7 +119,14 @@ func (s *session) explainWithMistakes(pods []*cluster.Pod) ([]cluster.Explained,
 
 // addMistakes checks the labels of the pods that a status lists.
 func (s *session) addMistakes(status *cluster.Status) error {
-	err := s.readIntent(string(s.scope))
+	namespace := string(s.scope)
+	if s.selects() {
+		namespace = commonNamespace(s.snapshot.Pods)
+	}
+	err := s.readIntent(namespace)
+	if s.selects() {
+		s.snapshot.Intent.KeepWorkloadsOf(s.snapshot.Pods)
+	}
 	status.AddMistakes(&s.snapshot)
 	return err
 }

@@ -83,6 +83,15 @@ func (s *session) narrow() error {
 	return nil
 }
 
+// commonNamespace returns "" unless the pods are all in one.
+func commonNamespace(pods []*cluster.Pod) string {
+	elsewhere := func(pod *cluster.Pod) bool { return pod.Namespace != pods[0].Namespace }
+	if len(pods) == 0 || slices.ContainsFunc(pods, elsewhere) {
+		return ""
+	}
+	return pods[0].Namespace
+}
+
 func keysOf(pods []*cluster.Pod) map[string]bool {
 	keys := map[string]bool{}
 	for _, pod := range pods {
