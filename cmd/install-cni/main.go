@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -24,6 +25,9 @@ import (
 
 // heapShare of the cgroup's limit leaves room for the binary, for iptables, and for the kernel's part of our sockets.
 const heapShare = 0.6
+
+// gcPercent is half of Go's default. The heap is small, so a collection is cheap, and this saves a tenth of the memory.
+const gcPercent = 50
 
 func main() {
 	root := agentCommand()
@@ -48,6 +52,9 @@ func agentCommand() *cobra.Command {
 			}
 			// Without a limit there is nothing to heed.
 			_, _ = memlimit.Set(memlimit.WithRatio(heapShare))
+			if os.Getenv("GOGC") == "" {
+				debug.SetGCPercent(gcPercent)
+			}
 			ctx, stop := untilSignal()
 			defer stop()
 			return nodeagent.Run(ctx, &set)

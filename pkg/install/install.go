@@ -20,13 +20,14 @@ import (
 
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/settings"
+	"istio-cni/pkg/tick"
 )
 
 const (
 	// retryInterval is the time between passes after a failure, or without inotify.
 	retryInterval = 2 * time.Second
 	// idleInterval covers what inotify misses, such as a new mount.
-	idleInterval = 10 * time.Second
+	idleInterval = 8 * time.Second
 )
 
 // Installer keeps the host's files in place.
@@ -110,7 +111,7 @@ func (i *Installer) Sync(host Host) []Result {
 		// A new file needs a new watch, and may have changed before it has one.
 		i.pause = 0
 	default:
-		i.pause = idleInterval
+		i.pause = tick.Until(idleInterval)
 	}
 	return i.publish(result)
 }

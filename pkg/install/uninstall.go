@@ -46,7 +46,7 @@ func CleanNode(ctx context.Context, set *settings.Settings, log *slog.Logger) er
 // keeps those of ambient pods, by which the plugin later takes their addresses out of the probe rule.
 func RemoveRunFiles(set *settings.Settings) (failures error) {
 	records := record.In(set.RunDir)
-	records.RemoveLeftovers()
+	records.Sweep()
 	for _, uid := range records.UIDs() {
 		records.RemoveUnless(uid, func(r *record.Record) bool { return r.Ambient })
 	}

@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"istio-cni/pkg/tick"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -125,7 +127,7 @@ func (l *Listener) Serve(ctx context.Context, handle ConnHandler) {
 
 func (l *Listener) accept() (*net.UnixConn, error) {
 	listener := l.current()
-	_ = listener.SetDeadline(time.Now().Add(checkInterval))
+	_ = listener.SetDeadline(time.Now().Add(tick.Until(checkInterval)))
 	return listener.AcceptUnix()
 }
 

@@ -36,6 +36,7 @@ func (r *reconciler) take(ctx context.Context, p *pod, current *pass) {
 	case decide.Write:
 		facts.Drift, facts.KernelErr = r.writeRules(ctx, p, current)
 	case decide.Remove:
+		current.wasEnrolled = p.slot.Current().Ambient
 		facts.KernelErr = r.removeRules(ctx, p)
 		current.removedRules = facts.KernelErr == nil
 	case decide.Await:

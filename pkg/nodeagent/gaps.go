@@ -106,6 +106,10 @@ func (r *reporter) recordHistory(now *outcome) {
 		return
 	case state == agentapi.Outside:
 		condition.Outside = true
+		if now.left {
+			// The history lacks the pod's start if the agent was killed just after it. The record does not.
+			condition.Cause = agentapi.GapLeft
+		}
 	case state == agentapi.Bypassed:
 		condition.Cause = agentapi.GapBypassed
 	case state == agentapi.Uncaptured && !now.transient:
@@ -132,7 +136,11 @@ func (r *reporter) ranUncaptured(last *outcome) {
 }
 
 func historyPod(o *outcome) history.Pod {
-	return history.Pod{Namespace: o.pod.Namespace, Name: o.pod.Name, UID: o.pod.UID, Mode: o.status.Mode}
+	pod := history.Pod{Namespace: o.pod.Namespace, Name: o.pod.Name, UID: o.pod.UID, Mode: o.status.Mode}
+	if o.left {
+		pod.Mode = mesh.Ambient
+	}
+	return pod
 }
 
 func (r *reporter) sandboxEnded(uid string) { r.history.End(uid, time.Now()) }

@@ -100,6 +100,18 @@ func TestATimeWithoutZtunnelIsAnOutageAndNoGap(t *testing.T) {
 	}
 }
 
+func TestAPodThatLeavesHasAGapEvenIfItsStartWasNeverSaved(t *testing.T) {
+	r := newRig(t)
+	r.putPod("ambient", nil)
+	r.call(agentapi.Add, "a")
+	// This is what the next agent finds after a kill: the record, and no history.
+	r.reporter.loadHistory()
+	r.putPod("none", nil)
+	r.sync()
+	r.sync()
+	r.expectGaps(agentapi.GapLeft)
+}
+
 func TestASidecarThatCapturesNothingIsBypassed(t *testing.T) {
 	r := newRig(t)
 	const traffic = "traffic.sidecar.istio.io/"

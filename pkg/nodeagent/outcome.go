@@ -48,7 +48,9 @@ type outcome struct {
 	write     *write
 	// released says that the pod has lost its rules because ambient mode is off.
 	released bool
-	timing   timing
+	// left says that it has just been taken out of the ambient mesh, for whatever reason.
+	left   bool
+	timing timing
 }
 
 // A write says what it meant that a pod's rules were written.
@@ -99,6 +101,7 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		drift:             facts.Drift,
 		write:             current.write,
 		released:          current.removedRules && !r.set.Mesh.Ambient,
+		left:              current.removedRules && current.wasEnrolled,
 		timing:            current.timing,
 	}
 	if facts.Restarting && facts.RulesInPlace() {

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"istio-cni/pkg/tick"
+
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/util/workqueue"
 )
@@ -71,7 +73,7 @@ func (q *queue) run(ctx context.Context, syncPod func(uid string, isUrgent bool)
 // sweep is the safety net under the events of the kernel and of the API server. In each round it wakes the
 // pods that due returns, until ctx is done.
 func (q *queue) sweep(ctx context.Context, due func(round uint32) []string) {
-	for round := uint32(0); sleep(ctx, sweepInterval); round++ {
+	for round := uint32(0); tick.Wait(ctx, sweepInterval); round++ {
 		q.urgent.Add(heartbeat)
 		q.routine.Add(heartbeat)
 		q.wakeAll(due(round))

@@ -84,6 +84,8 @@ type pass struct {
 	write *write
 	// removedRules says that the pod had rules, which have been taken out.
 	removedRules bool
+	// wasEnrolled says that its record had it in the ambient mesh until then.
+	wasEnrolled bool
 }
 
 func newPass(p *pod, plan plan, trigger decide.Trigger) *pass {

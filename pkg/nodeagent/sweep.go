@@ -10,7 +10,7 @@ import (
 )
 
 // fullSyncEvery is how many sweeps pass between syncs of a pod that gives no reason for one.
-const fullSyncEvery = 16
+const fullSyncEvery = 64
 
 // allUIDs lists every pod that exists, or that anything is still held for.
 func (r *reconciler) allUIDs() []string { return append(r.pods.uids(), r.uidsOutsideTable()...) }
@@ -26,8 +26,7 @@ func (r *reconciler) dueUIDs(round uint32) []string {
 
 // uidsOutsideTable lists the pods that something knows of, and that no sync has dealt with.
 func (r *reconciler) uidsOutsideTable() []string {
-	r.sandboxes.Records.RemoveLeftovers()
-	known := slices.Concat(r.cache.PodUIDs(), r.sandboxes.Records.UIDs(), r.reporter.presentUIDs())
+	known := slices.Concat(r.cache.PodUIDs(), r.sandboxes.Records.Sweep(), r.reporter.presentUIDs())
 	return slices.DeleteFunc(known, func(uid string) bool { return r.pods.peek(uid) != nil })
 }
 

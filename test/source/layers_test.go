@@ -11,7 +11,7 @@ var owners = []string{
 	"cmd",
 	"pkg/plugin", "pkg/cli", "pkg/nodeagent", "pkg/install",
 	"pkg/sandbox", "pkg/redirect",
-	"pkg/settings", "pkg/agentapi", "pkg/netns", "pkg/mesh", "pkg/rules", "pkg/annotation",
+	"pkg/settings", "pkg/agentapi", "pkg/netns", "pkg/mesh", "pkg/rules", "pkg/annotation", "pkg/tick",
 }
 
 // programs import no other program, although the order of owners would allow it.

@@ -13,9 +13,8 @@ import (
 	"sync"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
-
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/tick"
 )
 
 const (
@@ -163,18 +162,16 @@ func (l *Log) Run(ctx context.Context, log *slog.Logger) {
 	defer saving.Wait()
 	saving.Go(func() { l.saveNewIntervals(ctx) })
 
-	failing := false
-	wait.UntilWithContext(ctx, func(context.Context) {
+	for failing := false; ctx.Err() == nil; tick.Wait(ctx, beat) {
 		err := l.Beat(time.Now())
 		if err != nil && !failing {
 			log.Warn("cannot save the history on the node", "error", err)
 		}
 		failing = err != nil
-	}, beat)
+	}
 }
 
-// saveNewIntervals saves at once. If the agent were killed first, the next one could not tell a pod that has left the
-// mesh from one that was never in it.
+// saveNewIntervals saves an incident at once, so that it outlives an agent that is killed before its next beat.
 func (l *Log) saveNewIntervals(ctx context.Context) {
 	for {
 		select {

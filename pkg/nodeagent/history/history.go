@@ -102,7 +102,10 @@ func (l *Log) Observe(pod Pod, now agentapi.Condition, earliest, noticed time.Ti
 	entry.Intervals = append(entry.Intervals, next)
 	limitIntervals(entry)
 	l.unsaved = true
-	signal(l.newInterval)
+	// An ordinary start waits for the next beat, so that no ADD competes with a save.
+	if len(entry.Intervals) > 1 || now.Cause != "" || now.Unserved || len(now.Exemptions) > 0 {
+		signal(l.newInterval)
+	}
 	if len(entry.Intervals) > 1 || now.Cause != "" || now.Unserved {
 		signal(l.incident)
 	}

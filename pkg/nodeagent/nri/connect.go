@@ -11,12 +11,16 @@ import (
 
 	nrilog "github.com/containerd/nri/pkg/log"
 	"github.com/containerd/nri/pkg/stub"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/tick"
 )
 
-const redialPause = 500 * time.Millisecond
+const (
+	// redialPause is for a runtime that is restarting, and socketPoll for one that may have no NRI at all.
+	redialPause = 500 * time.Millisecond
+	socketPoll  = 2 * time.Second
+)
 
 var errHungUp = errors.New("the runtime closed the connection")
 
@@ -41,11 +45,10 @@ func (g *Gate) Expected() bool { return g.Required || g.wasConnected.Load() }
 // Run stays connected until ctx is done. The socket may appear at any time.
 func (g *Gate) Run(ctx context.Context) {
 	nrilog.Set(libraryLogger{g.Log})
-	logged := false
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
+	for logged := false; ctx.Err() == nil; tick.Wait(ctx, g.pause()) {
 		wasConnected, err := g.serve(ctx)
 		if logged && !wasConnected || ctx.Err() != nil {
-			return
+			continue
 		}
 		logged = true
 		if g.Expected() {
@@ -53,7 +56,14 @@ func (g *Gate) Run(ctx context.Context) {
 		} else {
 			g.Log.Info("the runtime has no NRI socket; the gate starts if one appears", "error", err)
 		}
-	}, redialPause)
+	}
+}
+
+func (g *Gate) pause() time.Duration {
+	if g.Expected() {
+		return redialPause
+	}
+	return socketPoll
 }
 
 func (g *Gate) dial() (conn net.Conn, failures error) {

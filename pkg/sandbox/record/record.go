@@ -161,16 +161,28 @@ func (s Store) UIDs() (uids []string) {
 	return uids
 }
 
-// RemoveLeftovers deletes the temporary files of writers that were killed.
-func (s Store) RemoveLeftovers() {
-	entries, _ := os.ReadDir(s.dir)
-	for _, entry := range entries {
-		if !strings.HasSuffix(entry.Name(), ".json.tmp") {
-			continue
-		}
-		info, err := entry.Info()
-		if err == nil && time.Since(info.ModTime()) > abandoned {
-			_ = os.Remove(filepath.Join(s.dir, entry.Name()))
+// Sweep deletes the temporary files of writers that were killed, and returns what UIDs does.
+func (s Store) Sweep() (uids []string) {
+	for _, name := range s.names() {
+		if uid, ok := strings.CutSuffix(name, ".json"); ok {
+			uids = append(uids, uid)
+		} else if strings.HasSuffix(name, ".json.tmp") {
+			path := filepath.Join(s.dir, name)
+			if info, err := os.Lstat(path); err == nil && time.Since(info.ModTime()) > abandoned {
+				_ = os.Remove(path)
+			}
 		}
 	}
+	return uids
+}
+
+// names does not sort, which would be most of the cost.
+func (s Store) names() []string {
+	dir, err := os.Open(s.dir)
+	if err != nil {
+		return nil
+	}
+	defer func() { _ = dir.Close() }()
+	names, _ := dir.Readdirnames(0)
+	return names
 }
