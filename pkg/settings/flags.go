@@ -46,7 +46,7 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 	choice(f, &s.ProtectRules, "protect-rules",
 		"own each pod's rules, so that nothing in the pod can change them; unset, on nftables from Linux 6.9")
 	parsed(f, &s.ProbeUIDs, "host-probe-uids", "", uids,
-		"uids on the node, besides root's and the kubelet's, whose connections to ambient pods pass ztunnel")
+		"uids on the node, besides root's and the kubelet's, whose connections to ambient pods bypass ztunnel")
 	optionalBool(f, &s.Backend.Native, "native-nftables",
 		"true for nftables, false for iptables; unset, nftables where the kernel has it")
 	f.StringVar(&s.Backend.Flavour, "force-iptables-binary", "",
