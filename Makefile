@@ -1,7 +1,8 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 # The chart and krew need a semantic version, which a bare commit id is not.
 CHART_VERSION ?= $(shell echo '$(VERSION)' | sed -E 's/^v//; /^[0-9]+\.[0-9]+\.[0-9]+/!s/^/0.0.0-g/')
-HUB ?= localhost
+# HUB is the registry that the image and the packaged chart name. Without it the image is localhost/install-cni.
+HUB ?=
 # RELEASE_URL is where you will publish dist/. The krew manifest points there.
 RELEASE_URL ?=
 # The kubectl plugin is built for each platform, and the node's programs and the image for those of Linux.
@@ -14,6 +15,8 @@ STEPS ?= 5000
 SEED ?=
 # RUN picks tests by name, as go test -run does.
 RUN ?=
+# PREBUILT=1 has make e2e test the release that is in dist/, and build none.
+PREBUILT ?=
 
 # Every go command gets the same flags, so that a package is compiled once. Without the tag, NRI's
 # library brings a WebAssembly runtime along.
@@ -52,6 +55,7 @@ install: ## Install the programs, the chart, the dashboard and the docs under PR
 	mkdir -p '$(SHARE)'
 	cp -R README.md CHANGELOG.md SECURITY.md deploy docs '$(SHARE)'
 	sed -e 's/^version:.*/version: $(CHART_VERSION)/' -e 's/^appVersion:.*/appVersion: "$(VERSION)"/' \
+		-e 's|^  istio-cni/hub:.*|  istio-cni/hub: "$(HUB)"|' \
 		deploy/charts/istio-cni/Chart.yaml >'$(SHARE)/deploy/charts/istio-cni/Chart.yaml'
 
 demo: build ## Capture four pods on a private node (root)
@@ -69,7 +73,7 @@ test: build unit race ## Run all tests but those of e2e, and the unit tests unde
 	cd tools/release && $(TEST) ./...
 
 e2e: build ## Install the chart on two real nodes and run real pods (root, Linux 6.9)
-	@$(MAKE) --no-print-directory image PLATFORMS=$(HOST)
+	@$(if $(PREBUILT),,$(MAKE) --no-print-directory dist PLATFORMS=$(HOST) HUB=registry.example/mesh PUSH=)
 	@tools/setup node chart kubelet
 	go build -o bin/standin ./test/standin
 	$(TEST) -timeout 15m -v ./test/e2e

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -28,7 +29,7 @@ func startUpgrade(t *testing.T, values ...string) {
 	Run(t, nil, "", argv...)
 }
 
-// install runs the command of the README, with these values added, and waits for the agent.
+// install installs the checkout's chart with a hub, a tag and these values, and waits for the agent.
 func install(t *testing.T, values ...string) {
 	t.Helper()
 	hub, tag, _ := strings.Cut(live.image, "/install-cni:")
@@ -38,6 +39,16 @@ func install(t *testing.T, values ...string) {
 		argv = append(argv, "--set", value)
 	}
 	Run(t, nil, "", argv...)
+	awaitRollout(t, "istio-cni-node")
+}
+
+// installPackaged installs the release's own chart, which must find the release's image with no hub or tag given.
+func installPackaged(t *testing.T) {
+	t.Helper()
+	charts, err := filepath.Glob(Repo("dist/istio-cni-*.tgz"))
+	Must(t, Expect(len(charts) == 1, "dist/ holds the charts %q (%v), and make dist writes one", charts, err))
+	Run(t, nil, "", "helm", "upgrade", "--install", "istio-cni", charts[0], "-n", "istio-system",
+		"--set", "profile=ambient")
 	awaitRollout(t, "istio-cni-node")
 }
 

@@ -35,7 +35,7 @@ func TestStartUpGap(t *testing.T) {
 	address := server.ready(t)
 
 	t.Run("by default", func(t *testing.T) {
-		install(t)
+		installPackaged(t)
 		(&trial{guarded: true, server: address}).run(t, 2)
 	})
 	t.Run("with the guards off", func(t *testing.T) {

@@ -90,10 +90,10 @@ func (r *release) chart() (file, error) {
 	a := newArchive(r.time)
 	a.copyTree("deploy/charts/istio-cni", "istio-cni")
 	metadata := a.files["istio-cni/Chart.yaml"]
-	for key, value := range map[string]string{"version": r.semver, "appVersion": r.version} {
+	for key, value := range map[string]string{"version": r.semver, "appVersion": r.version, "  istio-cni/hub": r.hub} {
 		line := regexp.MustCompile(`(?m)^` + key + `:.*$`)
 		if !line.Match(metadata.data) {
-			return file{}, fmt.Errorf("the chart's Chart.yaml has no line that starts with %s", key)
+			return file{}, fmt.Errorf("the chart's Chart.yaml has no line that starts with %q", key)
 		}
 		metadata.data = line.ReplaceAllLiteral(metadata.data, fmt.Appendf(nil, "%s: %q", key, value))
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -52,7 +53,7 @@ func (r *release) labels() map[string]string {
 }
 
 func (r *release) buildImage() (*image, error) {
-	tag, err := name.NewTag(r.hub + "/install-cni:" + r.version)
+	tag, err := name.NewTag(cmp.Or(r.hub, "localhost") + "/install-cni:" + r.version)
 	if err != nil {
 		return nil, fmt.Errorf("HUB and VERSION do not make an image's name: %w", err)
 	}

@@ -45,7 +45,7 @@ func main() {
 	flag.StringVar(&r.version, "version", "dev", "the release's version, and the image's tag")
 	flag.StringVar(&r.semver, "semver", "0.0.0", "the version of the chart and of the krew manifest")
 	flag.StringVar(&r.commit, "commit", "", "the commit that was built")
-	flag.StringVar(&r.hub, "hub", "localhost", "the image's registry")
+	flag.StringVar(&r.hub, "hub", "", "the registry that the image and the chart name")
 	flag.StringVar(&r.url, "url", "", "where the release's files will be published")
 	flag.StringVar(&r.pins, "pins", "tools/debian.pins", "the list of Debian packages")
 	flag.BoolVar(&r.push, "push", false, "also push the image, with the credentials of docker login")

@@ -85,6 +85,7 @@ func unpack(t *testing.T, path string) map[string][]byte {
 // checkout enters a small imitation of the repository, with built programs and a mirror on disk.
 func checkout(t *testing.T) *release {
 	goMod, goSum := read(t, "go.mod"), read(t, "go.sum")
+	metadata := string(read(t, "../../deploy/charts/istio-cni/Chart.yaml"))
 	dir := t.TempDir()
 	t.Chdir(dir)
 	for path, content := range map[string]string{
@@ -92,7 +93,7 @@ func checkout(t *testing.T) *release {
 		"main.go":   fmt.Sprintf("package main\nimport _ %q\nfunc main() {}\n", linkedModule),
 		"README.md": "", "CHANGELOG.md": "", "SECURITY.md": "",
 		"docs/install.md": "", "deploy/grafana/istio-cni.json": "{}",
-		"deploy/charts/istio-cni/Chart.yaml":   "apiVersion: v2\nversion: 0.0.0\nappVersion: dev\n",
+		"deploy/charts/istio-cni/Chart.yaml":   metadata,
 		"package/DEBIAN/control":               "Package: iptables\nVersion: 1.8+1\nArchitecture: all\n",
 		"package/usr/sbin/xtables-nft-multi":   "wanted",
 		"package/usr/sbin/iptables-apply":      "a shell script",
@@ -140,7 +141,7 @@ func TestTheReleaseDescribesItself(t *testing.T) {
 	wantText(t, "the krew manifest", read(t, "dist/istio-cni.yaml"), `version: "v1.2.3"`,
 		fmt.Sprintf(krewPlatform, "windows", "amd64", r.url+windows, sum(zipped), "kubectl-istio_cni.exe"))
 	wantText(t, "the chart", unpack(t, "dist/istio-cni-1.2.3.tgz")["istio-cni/Chart.yaml"],
-		"apiVersion: v2\nversion: \"1.2.3\"\nappVersion: \"1.2.3\"\n")
+		"\nversion: \"1.2.3\"\nappVersion: \"1.2.3\"\n", "\n  istio-cni/hub: \"localhost:5000\"\n")
 	wantText(t, noticesName, unpack(t, "dist/istio-cni-1.2.3-linux-arm64.tar.gz")[noticesName], linkedModule, "Apache")
 
 	materials := read(t, "dist/istio-cni-1.2.3.cdx.json")

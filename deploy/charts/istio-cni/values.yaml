@@ -8,8 +8,9 @@ profile: ""
 compatibilityVersion: ""
 revision: null
 
-# The image is hub/image:tag, or image alone if it holds a slash. No image is published: push the
-# one from `make image`. The tag defaults to the chart's appVersion.
+# The image is hub/image:tag, or image alone if it holds a slash. A chart from `make dist HUB=...` defaults to
+# that hub and its own version, whatever global.hub and global.tag say. Any other chart defaults to those two,
+# and then to localhost and its appVersion.
 hub: null
 image: null  # install-cni
 tag: null

@@ -68,9 +68,16 @@
 {{- if and $v.compatibilityVersion (not (regexMatch `1\.\d\d` (toString $v.compatibilityVersion))) }}
 - compatibilityVersion={{ $v.compatibilityVersion }} has no effect. Give a version of Istio in quotes, such as "1.30".
 {{- end }}
-{{- if $copied }}
+{{- $image := (include "istio-cni.container" . | fromYaml).image }}
+{{- $knowsItsImage := index .Chart.Annotations "istio-cni/hub" }}
+{{- if include "istio-cni.runsIstiosImage" . }}
+- {{ $image }} is Istio's image, so Istio's agent will run. Set cni.image to run this chart's agent.
+{{- else if and $knowsItsImage (or $v.global.tag (ne $v.global.hub "localhost")) }}
+- global.hub and global.tag do not choose this chart's image, which is {{ $image }}. Set hub and tag to change it.
+{{- end }}
+{{- if and $copied (not $knowsItsImage) }}
 - {{ $block }} counts as in Istio's chart, its hub and tag too. Check that this is the image that you mean:
-  {{ (include "istio-cni.container" . | fromYaml).image }}
+  {{ $image }}
 {{- end }}
 {{- $platform := include "istio-cni.platform" (list . $v.platform) | fromYaml }}
 {{- range $key, $preset := pick $platform "cniBinDir" "cniConfDir" "cniNetnsDir" "cniConfFileName" }}

@@ -43,16 +43,29 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* The container's image and resources. */}}
+{{/*
+The container's image and resources. global.hub and global.tag are shared with Istio's charts, and usually name
+Istio's images. So they do not count in a chart that knows where its own image is.
+*/}}
 {{- define "istio-cni.container" -}}
 {{- $v := include "istio-cni.values" . | fromYaml }}
-{{- $tag := include "istio-cni.text" ($v.tag | default $v.global.tag | default .Chart.AppVersion) }}
-{{- $image := printf "%s/%s:%s" ($v.hub | default $v.global.hub) $v.image $tag -}}
+{{- $fallback := $v.global }}
+{{- with index .Chart.Annotations "istio-cni/hub" }}
+  {{- $fallback = dict "hub" . }}
+{{- end }}
+{{- $tag := include "istio-cni.text" ($v.tag | default $fallback.tag | default .Chart.AppVersion) }}
+{{- $image := printf "%s/%s:%s" ($v.hub | default $fallback.hub) $v.image $tag -}}
 image: {{ contains "/" $v.image | ternary $v.image $image | quote }}
 {{- with $v.pullPolicy | default $v.global.imagePullPolicy }}
 imagePullPolicy: {{ quote . }}
 {{- end }}
 resources: {{- toYaml $v.resources | nindent 2 }}
+{{- end }}
+
+{{/* Is not empty if the image is in one of Istio's own registries. */}}
+{{- define "istio-cni.runsIstiosImage" -}}
+{{- $image := (include "istio-cni.container" . | fromYaml).image }}
+{{- if regexMatch `^((docker\.io/)?istio/|gcr\.io/istio-|registry\.istio\.io/)` $image }}true{{ end }}
 {{- end }}
 
 {{/* The variables that the ConfigMap cannot hold: those that name the pod, and those of env with a valueFrom. */}}

@@ -18,8 +18,7 @@ How the chart deals with the start-up taint, as YAML:
 {{- $_ := set $taint "keys" (list $usual $karpenter "cni.istio.io/not-ready" $own | compact | uniq) }}
 
 {{- /* Values that were written for Istio's chart may still name Istio's image, whose agent removes no taint. */}}
-{{- $image := (include "istio-cni.container" . | fromYaml).image }}
-{{- $isIstios := regexMatch `^((docker\.io/)?istio/|gcr\.io/istio-|registry\.istio\.io/)` $image }}
+{{- $isIstios := include "istio-cni.runsIstiosImage" . }}
 {{- if and $removes (eq $env.AMBIENT_ENABLED "true") (not $v.uninstaller.enabled) (not $isIstios) }}
   {{- range list "admissionregistration.k8s.io/v1beta1" "admissionregistration.k8s.io/v1" }}
     {{- if $.Capabilities.APIVersions.Has (print . "/MutatingAdmissionPolicy") }}
