@@ -3,6 +3,7 @@ package integration
 import (
 	"maps"
 	"reflect"
+	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -54,7 +55,8 @@ func (p *daemonSetPlayer) reconcile() {
 	set.Status = status
 	// Helm may have changed or deleted the DaemonSet meanwhile, which the next call sees.
 	if err := p.Try("PUT", p.DaemonSet()+"/status", set, nil); err != nil {
-		Must(p.T, Expect(contains(err.Error(), "Conflict") == nil || contains(err.Error(), "NotFound") == nil, "%v", err))
+		isStale := strings.Contains(err.Error(), "Conflict") || strings.Contains(err.Error(), "NotFound")
+		Must(p.T, Expect(isStale, "%v", err))
 	}
 }
 
