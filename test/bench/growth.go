@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -113,13 +114,9 @@ func growList(n *Node, backend Env) {
 }
 
 func timeConnection(pod *Pod) time.Duration {
-	probe := pod.Probe(4, Envoy)
-	defer probe.Close()
-	flow, times := probe.Flow("app tcp service:80"), make([]time.Duration, 2000)
-	for i := range times {
-		began := time.Now()
-		Must(pod.Node.T, Expect(probe.Send(flow) == "15001", "a connection was not captured"))
-		times[i] = time.Since(began)
+	p := path{pod: pod, to: netip.AddrPortFrom(pod.Address("service", 4), 80)}
+	for range packetRounds {
+		Must(pod.Node.T, pod.NS.Do(p.timeRound))
 	}
-	return median(times)
+	return slices.Min(p.connections)
 }

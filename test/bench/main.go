@@ -20,18 +20,23 @@ const (
 
 func main() {
 	growth := flag.Bool("growth", false, "measure a very large node instead")
+	overhead := flag.Bool("overhead", false, "measure only the cost to packets, new containers and kube-proxy")
 	only := flag.String("backend", "", "measure this back end alone, as for a profile")
 	flag.Parse()
 	Main(func(t T) int {
-		fmt.Println("This takes a few minutes. Each time is also given as a multiple of a plugin that does nothing.")
+		fmt.Println("The multiples are of a plugin that does nothing, and for packets of a pod with no rules.")
 		cluster := StartCluster(t, WithoutControllers)
 		if *growth {
 			measureGrowth(t, cluster)
 			return 0
 		}
 		for _, backend := range []string{"nftables", "iptables-nft"} {
-			if *only == "" || *only == backend {
-				fmt.Printf("\n%s\n", backend)
+			if *only != "" && *only != backend {
+				continue
+			}
+			fmt.Printf("\n%s\n", backend)
+			measureOverhead(cluster.NewNode(t), Backends[backend])
+			if !*overhead {
 				measure(cluster.NewNode(t), Backends[backend])
 				measureCrowd(cluster.NewNode(t), Backends[backend])
 			}
