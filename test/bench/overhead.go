@@ -11,6 +11,7 @@ import (
 
 	"github.com/containerd/nri/pkg/adaptation"
 	"github.com/containerd/nri/pkg/api"
+	"github.com/sirupsen/logrus"
 
 	. "istio-cni/test/internal/fixture"
 )
@@ -36,6 +37,8 @@ func measureOverhead(n *Node, backend Env) {
 	measurePackets(n, sidecar, ambient)
 	runtime := startRuntime(n)
 	defer runtime.Stop()
+	// The gate answers for an excluded namespace at once, so that figure is the cost of NRI itself.
+	measureGate(runtime, "excluded namespace", n.NewPod("kube-system", Spec{}))
 	measureGate(runtime, "outside the mesh", outside)
 	measureGate(runtime, "sidecar", sidecar)
 	measureGate(runtime, "ambient", ambient)
@@ -46,6 +49,8 @@ func measureOverhead(n *Node, backend Env) {
 
 // startRuntime starts the library that containerd and CRI-O use for their end of NRI, and waits for the gate.
 func startRuntime(n *Node) *adaptation.Adaptation {
+	// The library logs each step, and an error because it was built without WASM.
+	logrus.SetLevel(logrus.FatalLevel)
 	socket, noPlugins := n.Root+"/run/nri/nri.sock", n.Root+"/none"
 	Must(n.T, os.MkdirAll(filepath.Dir(socket), 0o755))
 	synchronize := func(ctx context.Context, plugin adaptation.SyncCB) error {
@@ -83,7 +88,8 @@ func measureGate(runtime *adaptation.Adaptation, name string, pod *Pod) {
 		Must(pod.Node.T, createContainer(runtime, pod))
 		times[i] = time.Since(began)
 	}
-	row("NRI gate, "+name, "%8.2f ms median", milliseconds(median(times)))
+	row("NRI gate, "+name, "%8.2f ms median, %.2f ms least",
+		milliseconds(median(times)), milliseconds(slices.Min(times)))
 }
 
 // measureCommit returns the median MiB by which unreclaimable slab rises during a commit like kube-proxy's.
