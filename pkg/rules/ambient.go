@@ -69,7 +69,12 @@ func (a *Ambient) outbound(out Chain) {
 
 func (a *Ambient) replies(set *Set, f Family) {
 	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
-	in.Add(whyReplies, Action{Verb: SetConnMark, Value: ReplyMark, Mask: AmbientMask}, byZtunnel())
+	opened := []Condition{byZtunnel()}
+	if set.Format >= Format3 {
+		// The kernel routes each packet of a marked connection twice, and those that ztunnel accepts need no mark.
+		opened = append(opened, fromClient)
+	}
+	in.Add(whyReplies, Action{Verb: SetConnMark, Value: ReplyMark, Mask: AmbientMask}, opened...)
 	out.Add(whyReplies, Action{Verb: RestoreMark}, ConnMarked(ReplyMark, AmbientMask))
 	if set.Format >= Format2 {
 		a.guestReplies(set, f)

@@ -23,6 +23,7 @@ const (
 	PacketMark
 	ConnMark
 	ConnState
+	ConnDirection
 	LocalSocket
 	EnrolledPod
 )
@@ -56,6 +57,8 @@ const (
 	// These are the kernel's bits for a connection's state.
 	stateInvalid     = 1
 	stateEstablished = 2 | 4 // or related
+
+	directionOriginal = 0
 )
 
 // The conditions that take no argument.
@@ -67,6 +70,8 @@ var (
 	FromLo      = Negatable{Cond{Field: InInterface, Interfaces: []Interface{{"lo"}}}}
 	OverLo      = Negatable{Cond{Field: OutInterface, Interfaces: []Interface{{"lo"}}}}
 
+	// fromClient holds for the packets of the end that opened the connection. No rule tests for the other end.
+	fromClient      = Cond{Field: ConnDirection, Value: directionOriginal}
 	fromLocalSocket = Cond{Field: LocalSocket}
 	toEnrolledPod   = Cond{Field: EnrolledPod}
 )

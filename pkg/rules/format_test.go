@@ -40,11 +40,11 @@ func stored(t *testing.T, set *Set) string {
 // Running pods hold these rules. Those of Format1 are the release's, which the upgrade test also runs.
 func TestTheRulesOfAFormatNeverChange(t *testing.T) {
 	sums := map[string]map[Format]string{
-		"ambient":             {Format1: "38296ea8398d", Format2: "924f6c81dce5"},
-		"ambient with guests": {Format1: "cd1a17d262cd", Format2: "d309192a8d4c"},
-		"sidecar":             {Format1: "697195d5b273", Format2: "e7790b1e6bd7"},
-		"sidecar with lists":  {Format1: "5f1ad9ee58ef", Format2: "85087628553a"},
-		"tproxy":              {Format1: "2f318bf11736", Format2: "52e92883a0ff"},
+		"ambient":             {Format1: "38296ea8398d", Format2: "924f6c81dce5", Format3: "51fab94ed499"},
+		"ambient with guests": {Format1: "cd1a17d262cd", Format2: "d309192a8d4c", Format3: "24d0fe175ea1"},
+		"sidecar":             {Format1: "697195d5b273", Format2: "e7790b1e6bd7", Format3: "816ab3c1d173"},
+		"sidecar with lists":  {Format1: "5f1ad9ee58ef", Format2: "85087628553a", Format3: "07bf2eedf1b6"},
+		"tproxy":              {Format1: "2f318bf11736", Format2: "52e92883a0ff", Format3: "d19afe683ee7"},
 	}
 	for name, c := range sampleCaptures(t) {
 		for format := Format1; format <= Current; format++ {

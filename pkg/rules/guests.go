@@ -12,9 +12,15 @@ func (a *Ambient) guestReplies(set *Set, f Family) {
 	in, out := set.Chain(MangleIn, f), set.Chain(MangleOut, f)
 	// A connection that has ReplyMark keeps it, since that has replaced ztunnel's mark on the packet by now.
 	mark := Action{Verb: SetConnMark, Value: ambientGuestMark, Mask: AmbientMask}
-	out.Add(whyGuestReplies, mark, TCP, OverLo, byZtunnel())
-	toGuest := ConnMarked(ambientGuestMark, AmbientMask)
-	in.Add(whyGuestReplies, Action{Verb: SetMark, Value: ReplyMark | ArrivalBit}, TCP, Not(FromLo), toGuest)
+	toProxy, toGuest := Action{Verb: SetMark, Value: ReplyMark | ArrivalBit}, ConnMarked(ambientGuestMark, AmbientMask)
+	if set.Format == Format2 {
+		out.Add(whyGuestReplies, mark, TCP, OverLo, byZtunnel())
+		in.Add(whyGuestReplies, toProxy, TCP, Not(FromLo), toGuest)
+		return
+	}
+	// Every packet meets these rules, so the tests that most of them fail come first.
+	out.Add(whyGuestReplies, mark, byZtunnel(), fromClient, TCP, OverLo)
+	in.Add(whyGuestReplies, toProxy, toGuest, TCP, Not(FromLo))
 }
 
 // guestReplies goes ahead of the other rules of TPROXY.

@@ -109,6 +109,8 @@ func (c Cond) iptables(f Family) []string {
 			return []string{"-m conntrack --ctstate INVALID"}
 		}
 		return []string{"-m conntrack --ctstate RELATED,ESTABLISHED"}
+	case ConnDirection:
+		return []string{"-m conntrack --ctdir ORIGINAL"}
 	case LocalSocket:
 		return []string{"-m owner --socket-exists"}
 	default:

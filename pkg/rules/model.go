@@ -68,8 +68,10 @@ const (
 	Format1 Format = 1
 	// Format2 has NAT first, rules for guests, and a digest of what the kernel is given.
 	Format2 Format = 2
+	// Format3 marks only the connections that ztunnel opens, and not those that it accepts.
+	Format3 Format = 3
 
-	Current = Format2
+	Current = Format3
 )
 
 // Table and Hook name the two halves of a Slot, as iptables does.

@@ -233,6 +233,8 @@ func (c Cond) nft(f Family, set *NftSet) string {
 		return mark("meta mark")
 	case ConnMark:
 		return mark("ct mark")
+	case ConnDirection:
+		return "ct direction original"
 	case ConnState:
 		return "ct state " + c.stateNames()
 	default:

@@ -125,6 +125,8 @@ func (p *Packet) meets(c Cond) bool {
 		return p.Mark&c.Mask == c.Value
 	case ConnMark:
 		return p.connMark&c.Mask == c.Value
+	case ConnDirection:
+		return true
 	default:
 		// A first packet is neither established nor invalid, and the other fields are the host's.
 		return false

@@ -70,6 +70,8 @@ func (c Cond) words() string {
 		return "of a connection marked " + masked(c.Value, c.Mask)
 	case ConnState:
 		return "in state " + c.stateNames()
+	case ConnDirection:
+		return "sent by the client"
 	case LocalSocket:
 		return "sent by a local socket"
 	default:

@@ -80,6 +80,8 @@ func load(field rules.Field, f rules.Family) expr.Any {
 		return meta(expr.MetaKeyMARK)
 	case rules.ConnMark:
 		return ct(expr.CtKeyMARK)
+	case rules.ConnDirection:
+		return ct(expr.CtKeyDIRECTION)
 	default:
 		return ct(expr.CtKeySTATE)
 	}
@@ -101,7 +103,7 @@ func test(c rules.Cond, set *rules.NftSet) []expr.Any {
 			return []expr.Any{compare(op, only.first)}
 		}
 		return []expr.Any{&expr.Range{Op: op, Register: reg, FromData: only.first, ToData: only.last}}
-	case c.Field == rules.Protocol:
+	case c.Field == rules.Protocol, c.Field == rules.ConnDirection:
 		return []expr.Any{compare(op, []byte{byte(c.Value)})}
 	case c.Field == rules.ConnState:
 		return []expr.Any{bitwise(c.Value, 0), compare(expr.CmpOpNeq, native32(0))}
