@@ -30,7 +30,9 @@ func TestTheAgentAsksUntilTheAnswerHolds(t *testing.T) {
 		uninstalls             bool
 	}
 	subtests(t, map[string]exit{
-		"an uninstall in an outage":      {before: deleteAndCut, after: (*Node).RestoreAPI, lag: 6 * time.Second, uninstalls: true},
+		"an uninstall in an outage": {
+			before: deleteAndCut, after: (*Node).RestoreAPI, lag: 6 * time.Second, uninstalls: true,
+		},
 		"a passing 403":                  {before: (*Node).Revoke, after: grantAll, lag: time.Second},
 		"a lasting 403":                  {before: (*Node).Revoke, uninstalls: true},
 		"the loss of one permission":     {before: sidecarRole, uninstalls: true},
