@@ -134,7 +134,10 @@ type kind struct {
 }
 
 func measure(n *Node, backend Env) {
-	agent, z := n.StartAgent(backend), n.StartZtunnel()
+	// The fixture turns protection off, and these figures are for the defaults.
+	defaults := maps.Clone(backend)
+	defaults["PROTECT_RULES"] = ""
+	agent, z := n.StartAgent(defaults), n.StartZtunnel()
 	sidecar, ambient := kind{"sidecar", n.Namespace(false), Sidecar}, kind{"ambient", n.Namespace(true), Ambient}
 	measureAdd(n, kind{"excluded namespace", "kube-system", Free})
 	measureAdd(n, kind{"outside the mesh", n.Namespace(false), Free})
@@ -144,10 +147,15 @@ func measure(n *Node, backend Env) {
 
 	mib, percent := idle(agent)
 	row(fmt.Sprintf("Agent, idle with %d pods", 4*timedPods+2*burstPods), "%8.1f MiB %5.2f%% of a core", mib, percent)
-	measureHealing(n, sidecars, ambients)
 	Must(n.T, z.Stop())
-	agent, took := restart(n, agent, backend)
+	agent, took := restart(n, agent, defaults)
 	compared("Restart until the snapshot", took, baseline, "")
+
+	// Only rules that are not protected can be flushed.
+	agent.Kill()
+	agent = n.StartAgent(backend)
+	time.Sleep(2 * time.Second)
+	measureHealing(n, sidecars, ambients)
 	agent.Kill()
 }
 
