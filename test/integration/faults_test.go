@@ -258,7 +258,7 @@ func TestAPodThatKeepsFlushingIsNamed(t *testing.T) {
 		Eventually(t, soon, is(pod, Sidecar))
 	}
 	Eventually(t, soon, hasMetric(agent, "istio_cni_contested_pods", 1))
-	Eventually(t, soon, hasEvent(pod, "Contested", "PROTECT_RULES"))
+	Eventually(t, soon, hasEvent(pod, "Contested", "protect the rules"))
 	Must(t, shows(agent, pod, agentapi.Captured, "keeps undoing")())
 	Must(t, hasMetric(agent, `istio_cni_gap_seconds_count{cause="missing"}`, 10)())
 	finding(t, n, "contested", pod.String())

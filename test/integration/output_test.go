@@ -32,6 +32,7 @@ func pinned(t *testing.T, name, text string) {
 	t.Helper()
 	version := strings.Fields(Run(t, nil, "", Current().Agent(), "--version"))
 	text = strings.ReplaceAll(text, version[len(version)-1], "VERSION")
+	text = strings.ReplaceAll(text, Repo("deploy"), "deploy")
 	for _, v := range varying {
 		text = v.pattern.ReplaceAllString(text, v.name)
 	}

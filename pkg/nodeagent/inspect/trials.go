@@ -42,7 +42,7 @@ func tryKernel(ctx context.Context, backend rules.Backend, node mesh.Settings) (
 	if node.Ambient {
 		trials = append(trials, trial{
 			purpose: "capture ambient pods",
-			modules: "policy routing, connection marks and, unless AMBIENT_IPV6 is false, IPv6 NAT",
+			modules: "policy routing, connection marks, xt_conntrack on iptables and, unless AMBIENT_IPV6 is false, IPv6 NAT",
 			capture: rules.Capture{Ambient: &rules.Ambient{IPv6: node.IPv6, Probe: node.Probe}},
 		})
 	}
