@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -197,16 +198,31 @@ func TestChurnDoesNotPushAGapOutBeforeItExpires(t *testing.T) {
 	}
 }
 
-// A memoryStore counts its writes. It is used inside a bubble, where one goroutine runs at a time between sleeps.
+// A memoryStore counts its writes.
 type memoryStore struct {
+	mu     sync.Mutex
 	object *nodehistory.Object
 	writes int
 	err    error
 }
 
-func (s *memoryStore) History(context.Context) (*nodehistory.Object, error) { return s.object, s.err }
+func (s *memoryStore) History(context.Context) (*nodehistory.Object, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.object, s.err
+}
+
+// failWith makes every call fail, or with nil succeed. It returns the number of writes so far.
+func (s *memoryStore) failWith(err error) (writes int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.err = err
+	return s.writes
+}
 
 func (s *memoryStore) SaveHistory(_ context.Context, object *nodehistory.Object) (string, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.err == nil {
 		s.object, s.writes = object, s.writes+1
 	}
@@ -232,17 +248,15 @@ func TestTheStoredHistoryOutlivesAnOutageAndAReboot(t *testing.T) {
 		began := l.Snapshot(time.Now()).Since
 		l.Observe(cart, captured, time.Time{}, time.Now())
 		pass(time.Hour)
-		if store.writes < 10 || store.writes > 13 {
-			t.Errorf("an idle node wrote %d times in an hour", store.writes)
+		if writes := store.failWith(os.ErrDeadlineExceeded); writes < 10 || writes > 13 {
+			t.Errorf("an idle node wrote %d times in an hour", writes)
 		}
-
-		store.err = os.ErrDeadlineExceeded
 		l.Observe(cart, outside, time.Time{}, time.Now())
 		pass(time.Minute)
 		if l.Snapshot(time.Now()).NotStored == "" {
 			t.Error("the history does not say that it is not stored")
 		}
-		store.err = nil
+		store.failWith(nil)
 		pass(2 * retryPause)
 		stop()
 		pass(time.Minute)
