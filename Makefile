@@ -28,6 +28,8 @@ HOST := $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
 BUILD := go build -ldflags '-s -w -X istio-cni/pkg/agentapi.Version=$(VERSION)'
 # make lint runs vet.
 TEST := go test -vet=off -count=1 -run '$(RUN)'
+# To compile kubectl's libraries a second time, for the race detector, would cost CI minutes.
+NOT_UNDER_RACE := -e /cli/fleet -e /cmd/kubectl
 NODE_PROGRAMS := ./cmd/install-cni ./cmd/istio-cni
 CLIENT := ./cmd/kubectl-istio_cni
 HOST_PROGRAMS := $(if $(filter linux/%,$(HOST)),$(NODE_PROGRAMS)) $(CLIENT)
@@ -65,9 +67,9 @@ demo: build ## Capture four pods on a private node (root)
 unit: ## Run the unit tests, which need no root
 	$(TEST) ./cmd/... ./pkg/...
 
-test: build unit race ## Run all tests but those of e2e, and the unit tests under the race detector too (root)
+test: build unit race ## Run all tests but those of e2e, and most unit tests under the race detector too (root)
 	@tools/setup node chart monitoring released
-	CGO_ENABLED=1 $(TEST) -race ./cmd/... ./pkg/...
+	CGO_ENABLED=1 $(TEST) -race $$(go list ./cmd/... ./pkg/... | grep -v $(NOT_UNDER_RACE))
 	$(TEST) $$(go list ./test/... | grep -v -e /test/integration -e /test/e2e)
 	$(TEST) -timeout 20m -parallel 6 ./test/integration
 	cd tools/release && $(TEST) ./...
