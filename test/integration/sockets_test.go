@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"syscall"
 	"testing"
 
 	"istio-cni/pkg/rules"
@@ -68,6 +69,9 @@ func TestQueriesOfTheApplicationAndTheProxyDoNotCollide(t *testing.T) {
 	eachSubject(t, func(t *testing.T, s *subject) {
 		s.apply(rules.Missing)
 		s.eachFamily(func(probe *Probe, family int) {
+			// A child that another test forks would keep a closed socket, and so its port, until its exec.
+			syscall.ForkLock.RLock()
+			defer syscall.ForkLock.RUnlock()
 			want := map[string]string{"app": "15053", "proxy": "direct"}
 			for port, order := range map[uint16][]string{40001: {"app", "proxy", "app"}, 40002: {"proxy", "app", "proxy"}} {
 				for _, who := range order {
