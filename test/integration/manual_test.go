@@ -167,7 +167,8 @@ func (r *manualReader) returnToIstio() {
 	r.run("helm uninstall istio-cni -n istio-system")
 	r.run("helm install istio-cni test/e2e/testdata/istio -n istio-system --set profile=ambient")
 	r.nodeRuns(standinImage)
-	r.env["REVISION"] = "1"
+	r.env["REVISION"], r.env["ISTIO_CHART"] = "1", "test/e2e/testdata/istio"
+	r.env["SAVED_VALUES"] = r.t.TempDir() + "/values.yaml"
 }
 
 // precheckPrints checks that a block of the guide starts with the command that precheck ends with.
@@ -197,6 +198,7 @@ func (r *manualReader) switchWithHelm(pod *Pod) {
 	rest := r.guide.next(r.t, "Switch")
 	r.precheckPrints(precheck, rest)
 	Must(r.t, contains(r.run(rest), "successfully rolled out", "nftables", "No problems found"))
+	r.follow(r.guide, "Switch", "successfully rolled out")
 	Must(r.t, enrolled(pod, r.ztunnel)())
 }
 
@@ -210,21 +212,27 @@ func (r *manualReader) isHandedBack(pod *Pod) {
 }
 
 func (r *manualReader) goBackWithHelm(pod *Pod) {
-	r.follow(r.guide, "Go back", "successfully rolled out", r.node.Name)
+	const heading = "Go back"
+	r.follow(r.guide, heading, r.node.Name+" healthy", "iptables")
+	r.follow(r.guide, heading, "successfully rolled out")
 	r.isHandedBack(pod)
 
+	// The second time, the reader is in a hurry, and Helm has lost the revision.
 	r.run("helm upgrade istio-cni deploy/charts/istio-cni -n istio-system --set profile=ambient,cni.image=$IMAGE")
-	r.follow(r.guide, "The hand-back", r.node.Name+" healthy", "iptables")
-	r.follow(r.readme, "Install")
+	r.run("kubectl istio-cni status --wait")
+	r.follow(r.guide, heading, "deployed")
+	r.follow(r.guide, heading, standinImage, r.node.Name)
 	r.isHandedBack(pod)
 }
 
 // switchAsIstioctlDoes keeps Istio's objects, and changes only the image.
 func (r *manualReader) switchAsIstioctlDoes(pod *Pod) {
+	const heading = "With istioctl, or Istio's chart"
 	const setImage = "kubectl set image -n istio-system ds/istio-cni-node install-cni="
 	r.run(setImage + readersImage)
-	r.follow(r.guide, "With istioctl, or Istio's chart", r.node.Name+" healthy", "No problems found")
+	r.follow(r.guide, heading, r.node.Name+" healthy", "No problems found")
 	r.run(setImage + standinImage)
+	r.follow(r.guide, heading, "successfully rolled out", standinImage)
 	r.isHandedBack(pod)
 }
 
