@@ -53,6 +53,10 @@ func startCluster(t T) *cluster {
 	for _, dir := range []string{"/etc", "/opt", "/var/lib", "/var/log"} {
 		Overlay(t, dir)
 	}
+	// A pull of the agent's image then fails at once. To look its registry up would hold the pod for a minute.
+	// The old file goes first, since it may be a link that leads out of the overlay.
+	Must(t, os.RemoveAll("/etc/hosts"))
+	Write(t, "/etc/hosts", "127.0.0.1 localhost registry.example\n::1 localhost\n")
 	makeDisk(t, "")
 	first := &node{name: nodeName, ip: NodeIP, owner: t}
 	first.prepare(t)
