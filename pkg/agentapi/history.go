@@ -10,7 +10,7 @@ import (
 // History is one node's evidence for an audit. It is the agent's answer to report, and what it stores.
 type History struct {
 	Node string `json:"node"`
-	// NodeCreated is when the node joined the cluster, if that is known. Nothing ran on it before.
+	// NodeCreated is when a node of this name first joined the cluster, if that is known. Nothing ran on it before.
 	NodeCreated time.Time `json:"nodeCreated,omitzero"`
 	// Since and Until bound the time that the history covers. An older agent leaves Until out.
 	Since time.Time `json:"since"`

@@ -155,3 +155,20 @@ func TestAHistoryWithoutFaultsIsClean(t *testing.T) {
 	p.step(playEvent{"scale the node away", func(p *play) { p.replaceNode(p.agent.Stop) }})
 	Must(t, errors.Join(isClean(first, meshPods+replaced), isClean(p.node.Name, meshPods)))
 }
+
+func TestANodeThatIsLostSoonAfterItJoinedIsNoAlarm(t *testing.T) {
+	p := &play{t: t, node: newNode(t)}
+	agent := p.node.StartAgent()
+	Eventually(t, afterSweep, func() error {
+		object, err := cluster.StoredHistory(p.node.Name)
+		if err != nil {
+			return err
+		}
+		stored, err := object.History()
+		return errors.Join(err, Expect(!stored.NodeCreated.IsZero(), "the stored history is %+v", stored))
+	})
+	agent.Kill()
+	p.node.API(t, "DELETE", "/api/v1/nodes/"+p.node.Name, nil)
+	_, out := p.report(p.node.Name)
+	Must(t, says(out, 0, "its last write and its removal"))
+}

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"istio-cni/pkg/agentapi"
@@ -157,7 +156,7 @@ func (o *omissions) addMiddle(src source, end time.Time) {
 	for _, absence := range src.Absences {
 		from, until := absence.From, cmp.Or(absence.Until, end)
 		length := until.Sub(from)
-		for _, restart := range append(slices.Clip(src.Restarts), src.NodeCreated) {
+		for _, restart := range src.Restarts {
 			// For the first part of that time the node was off, or had yet to be made under the name of an earlier one.
 			if restart.After(from) && !restart.After(until) {
 				length = min(length, until.Sub(restart))

@@ -88,7 +88,7 @@ func TestWhatFailsAReportAndWhatIsOnlyNamed(t *testing.T) {
 		"joined after":        {func(_ world, h *history) { h.NodeCreated, h.Since = hour(21), hour(22) }, 0, "!begins"},
 		"joined, no agent":    {func(_ world, h *history) { h.NodeCreated, h.Since = hour(12), hour(13) }, 1, "begins after"},
 		"a name used again": {func(_ world, h *history) {
-			h.NodeCreated, h.Absences = hour(13), []agentapi.Span{hours(11, 13.01)}
+			h.Restarts, h.Absences = []time.Time{hour(13)}, []agentapi.Span{hours(11, 13.01)}
 		}, 0, "for 36s"},
 		"gone":            {stored(history{Node: "z", Since: noon, Until: hour(15)}), 0, "z 2026-01-03T03:00:00Z - no"},
 		"gone before":     {stored(history{Node: "z", Since: noon, Until: hour(5)}), 0, "!gone"},

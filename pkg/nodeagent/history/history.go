@@ -70,11 +70,41 @@ func New(runDir, node string, retention time.Duration, now time.Time) *Log {
 	return l
 }
 
-// SetNodeCreated notes when the node joined the cluster.
+// SetNodeCreated notes when the node joined the cluster. That is stored at once, since without it the history of a
+// node that soon goes again seems to have begun late.
 func (l *Log) SetNodeCreated(created time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.past.NodeCreated = created
+	if addCreation(&l.past, created) {
+		l.unsaved = true
+		signal(l.incident)
+	}
+}
+
+// addCreation keeps the first creation under the node's name, and any later one as a restart. It reports a change.
+func addCreation(h *agentapi.History, created time.Time) bool {
+	first := h.NodeCreated
+	switch {
+	case created.IsZero() || created.Equal(first):
+		return false
+	case first.IsZero() || created.Before(first):
+		h.NodeCreated = created
+		addRestart(h, first)
+		return true
+	}
+	return addRestart(h, created)
+}
+
+// addRestart leaves out a time from before the history. It reports a change.
+func addRestart(h *agentapi.History, restart time.Time) bool {
+	at, isKnown := slices.BinarySearchFunc(h.Restarts, restart, time.Time.Compare)
+	if isKnown || !restart.After(h.Since) {
+		return false
+	}
+	// A snapshot may share the slice.
+	h.Restarts = slices.Insert(slices.Clone(h.Restarts), at, restart)
+	h.Restarts = h.Restarts[max(0, len(h.Restarts)-maxSpans):]
+	return true
 }
 
 // Observe notes a running pod's condition, which began between earliest and noticed. It begins an interval only

@@ -272,13 +272,13 @@ func TestTheStoredHistoryOutlivesAnOutageAndAReboot(t *testing.T) {
 
 func TestAMergeKeepsTheTimesAtWhichTheNodeCameBack(t *testing.T) {
 	now := time.Now()
-	older := agentapi.History{Since: now.Add(-9 * time.Hour), NodeCreated: now.Add(-5 * time.Hour)}
+	older := agentapi.History{Since: now.Add(-9 * time.Hour), Restarts: []time.Time{now.Add(-5 * time.Hour)}}
 	for silence, want := range map[time.Duration]int{10 * time.Minute: 2, 2 * time.Hour: 1} {
 		l := load(t, t.TempDir(), now)
 		l.booted = now.Add(-time.Minute)
 		older.Until = l.booted.Add(-silence)
 		l.merge("earlier", older)
-		if got := l.Snapshot(now).Restarts; len(got) != want || !got[0].Equal(older.NodeCreated) {
+		if got := l.Snapshot(now).Restarts; len(got) != want || !got[0].Equal(older.Restarts[0]) {
 			t.Errorf("after a silence of %s the restarts are %v", silence, got)
 		}
 	}

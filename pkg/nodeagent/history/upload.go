@@ -198,19 +198,16 @@ func (l *Log) merge(writer string, older agentapi.History) {
 	if older.Until.Before(h.Since) {
 		absences = append(absences, agentapi.Span{From: older.Until, Until: h.Since})
 	}
-	h.Restarts = slices.Concat(older.Restarts, h.Restarts)
-	if older.NodeCreated.After(older.Since) {
-		h.Restarts = append(h.Restarts, older.NodeCreated)
+	if older.Since.Before(h.Since) {
+		h.Since = older.Since
+	}
+	addCreation(h, older.NodeCreated)
+	for _, restart := range older.Restarts {
+		addRestart(h, restart)
 	}
 	// After a longer silence, the agent may as well have been dead on a node that ran.
 	if silence := l.booted.Sub(older.Until); silence > 0 && silence <= longestReboot {
-		h.Restarts = append(h.Restarts, l.booted)
-	}
-	slices.SortFunc(h.Restarts, time.Time.Compare)
-	h.Restarts = slices.CompactFunc(h.Restarts, time.Time.Equal)
-	h.Restarts = h.Restarts[max(0, len(h.Restarts)-maxSpans):]
-	if older.Since.Before(h.Since) {
-		h.Since = older.Since
+		addRestart(h, l.booted)
 	}
 	h.Absences, h.Outages = joinSpans(absences), joinSpans(slices.Concat(older.Outages, h.Outages))
 	h.Counts, h.Dropped = slices.Concat(older.Counts, h.Counts), h.Dropped.Join(older.Dropped)
