@@ -81,6 +81,7 @@ func TestHistoryUnderTheChart(t *testing.T) {
 	t.Run("a switch, a rollback and a second switch", r.switchTwice)
 	t.Run("an agent writes only its own", r.writeAsAgent)
 	t.Run("the pruner", r.prune)
+	t.Run("a node outlives its agent", r.outliveAgent)
 	t.Run("the pruner races with an agent", pruneDuringAWrite)
 }
 
@@ -157,6 +158,10 @@ func (r historyRelease) writeAsAgent(t *testing.T) {
 		says(writeAs(r.token(t, "istio-cni"), "replace", of(r.Name)), 1, notOwn),
 		says(writeAs(pruner, "create", of("other")), 1, noNodes),
 	))
+	rewritten, err := r.StoredHistory(r.Name)
+	Must(t, err)
+	rewritten.Data = of(r.Name).Data
+	Must(t, says(writeAs(pruner, "replace", rewritten), 1, noNodes))
 }
 
 func prunedRecord(t *testing.T) agentapi.History {
@@ -168,14 +173,41 @@ func prunedRecord(t *testing.T) agentapi.History {
 	return record
 }
 
-// prune runs the CronJob's own command, with its role. The release's total of 1 MiB holds 15 full objects.
-func (r historyRelease) prune(t *testing.T) {
+// runPruner runs the CronJob's own command, with its role.
+func (r historyRelease) runPruner(t *testing.T) {
+	t.Helper()
 	command := strings.Fields(Run(t, nil, "", "kubectl", "get", "cronjobs", "-n", r.namespace,
 		"-o", "jsonpath={..containers[0].command[*]}"))
 	r.UseAccount(r.namespace, "istio-cni-pruner")
+	Must(t, Expect(r.LaunchCommand(command[1:]).Wait() == 0, "the pruner failed:\n%s", Tail(r.Log(), 5)))
+}
+
+func (r historyRelease) outliveAgent(t *testing.T) {
+	silences := map[string]time.Duration{"dead": 3 * oneDay, "long-dead": 40 * oneDay, "draining": 20 * time.Minute}
+	r.API(t, "DELETE", nodehistory.Path, nil)
+	for node, silence := range silences {
+		r.API(t, "POST", "/api/v1/nodes", Object{"metadata": Object{"name": node}})
+		r.API(t, "POST", nodehistory.Path, pastHistory(t, node, time.Now().Add(-silence), 0))
+	}
+	r.runPruner(t)
+	for node := range silences {
+		r.API(t, "DELETE", "/api/v1/nodes/"+node, nil)
+	}
+	r.runPruner(t)
+	report := func(node string) Output {
+		return Command(nil, Env{"KUBECONFIG": Kubeconfig}, "", Repo("bin/kubectl-istio_cni"), "report",
+			"--since", "5m", "--node", node, "--istio-namespace", r.System)
+	}
+	const outlived = "its agent stored nothing"
+	Must(t, errors.Join(
+		says(report("dead"), 1, outlived), says(report("long-dead"), 1, outlived), says(report("draining"), 0, "removal")))
+}
+
+// prune counts on the release's total of 1 MiB, which holds 15 full objects.
+func (r historyRelease) prune(t *testing.T) {
 	run := func(want []string) {
 		t.Helper()
-		Must(t, Expect(r.LaunchCommand(command[1:]).Wait() == 0, "the pruner failed:\n%s", Tail(r.Log(), 5)))
+		r.runPruner(t)
 		got := storedNames(t)
 		Must(t, Expect(slices.Equal(got, slices.Sorted(slices.Values(want))), "the histories are %q, want %q", got, want))
 	}
@@ -207,7 +239,7 @@ func (r historyRelease) prune(t *testing.T) {
 	}
 	run(kept)
 	record = prunedRecord(t)
-	spansLoss := record.Dropped.From.Equal(ago(17)) && record.Dropped.Until.Equal(ago(14).Add(330*time.Second))
+	spansLoss := record.Dropped.From.Equal(ago(17)) && record.Dropped.Until.Equal(ago(14).Add(90*time.Minute))
 	Must(t, Expect(spansLoss && record.Since.Equal(ago(31)), "the record is %+v", record))
 }
 

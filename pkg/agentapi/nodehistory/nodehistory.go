@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"istio-cni/pkg/agentapi"
@@ -24,6 +25,13 @@ const (
 	// PrunedName is the one object that is no node's. In its history, Dropped spans all that the pruner has
 	// deleted to keep the cluster's total within its limit, and Since is the end of the newest history that expired.
 	PrunedName = "pruned." + Group
+
+	// LongestOff covers a large machine's reboot or removal, and the minutes since an idle node's last write. After
+	// a longer silence, the agent may as well have been dead on a node that ran.
+	LongestOff = 30 * time.Minute
+
+	// LongestUnseen is how long a node can outlive Object.LastSeen, since the pruner runs once an hour.
+	LongestUnseen = LongestOff + time.Hour
 
 	// MaxData limits an object's Data, in bytes. Base64 makes that 64 KiB.
 	MaxData = 48 << 10
@@ -50,8 +58,20 @@ type Object struct {
 
 // Metadata is the part of an object's metadata that we use.
 type Metadata struct {
-	Name            string `json:"name"`
-	ResourceVersion string `json:"resourceVersion,omitempty"`
+	Name            string      `json:"name"`
+	ResourceVersion string      `json:"resourceVersion,omitempty"`
+	Annotations     Annotations `json:"annotations,omitzero"`
+}
+
+// Annotations are the pruner's part of a node's object. The agent's next write removes them.
+type Annotations struct {
+	// NodeSeen is the last time that the node still existed, although its history had ended over LongestOff before.
+	NodeSeen time.Time `json:"cni.istio.io/node-seen,omitzero"`
+}
+
+// LastSeen returns the last time at which the node is known to have existed.
+func (o *Object) LastSeen() time.Time {
+	return slices.MaxFunc([]time.Time{o.Until, o.Metadata.Annotations.NodeSeen}, time.Time.Compare)
 }
 
 // New returns the object of a history. Its Data may be over MaxData.

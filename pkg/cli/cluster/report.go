@@ -53,6 +53,8 @@ type source struct {
 	stored bool
 	// gone says that the node has left the cluster, though another may have its name now.
 	gone bool
+	// seen is set if a node that has gone is known to have still existed long after Until.
+	seen time.Time
 	// err is why the agent gave no history, or why that of a node which has gone cannot be read.
 	err error
 	// caveats are those of the node's status.
@@ -77,11 +79,11 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 	r.NotCovered = archiveOmissions(snapshot.Archive, period)
 	delete(stored, nodehistory.PrunedName)
 	for name, object := range stored {
-		// The node may have outlived its last write by as long as an idle agent waits between writes.
-		if period.overlaps(time.Time{}, object.Until.Add(longestSilence)) {
+		if period.overlaps(time.Time{}, object.LastSeen().Add(nodehistory.LongestUnseen)) {
 			history, err := object.History()
 			history.Node = name
-			r.addNode(source{History: history, stored: err == nil, gone: true, err: err}, nil)
+			seen := object.Metadata.Annotations.NodeSeen
+			r.addNode(source{History: history, stored: err == nil, gone: true, seen: seen, err: err}, nil)
 		}
 	}
 	return r.finish()

@@ -11,10 +11,6 @@ import (
 // longestRestart allows for an upgrade that pulls an image. A longer absence fails a report.
 const longestRestart = 5 * time.Minute
 
-// longestSilence is how old the stored history of a living node can be: an idle agent waits up to 5.5 minutes between
-// writes, and a write leaves out its last few seconds.
-const longestSilence = 6 * time.Minute
-
 // An Archive is what the API server keeps of the nodes' histories.
 type Archive struct {
 	// Objects are by name. Only those for which Needs is true have to be here.
@@ -129,6 +125,10 @@ func (o *omissions) addEnd(src source, hasPods bool) {
 		o.add(Omission{From: src.NodeCreated, Until: o.period.Until, Why: "it has just joined, and no agent answers yet"})
 	case src.err != nil:
 		o.add(Omission{From: src.Until, Until: o.period.Until, Why: "unknown: " + src.err.Error(), Fails: true})
+	case !src.seen.IsZero():
+		const why = "it was still in the cluster, and its agent stored nothing"
+		o.add(Omission{From: src.Until, Until: src.seen, Why: why, Fails: true})
+		o.add(Omission{From: src.seen, Why: "the time between when it was last seen and its removal"})
 	case src.gone:
 		o.add(Omission{From: src.Until, Why: "the time between its last write and its removal"})
 	}

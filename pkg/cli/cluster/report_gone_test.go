@@ -15,8 +15,8 @@ func TestANodeThatHasGoneIsNamedForAsLongAsItMayHaveLived(t *testing.T) {
 		t.Fatal(err)
 	}
 	snapshot := &Snapshot{Archive: Archive{Objects: map[string]*nodehistory.Object{"old": object}}}
-	for after, want := range map[time.Duration]int{5*time.Minute + 33*time.Second: 1, 10 * time.Minute: 0} {
-		report := NewReport(snapshot, nil, "", Period{From: lastWrite.Add(after), Until: lastWrite.Add(time.Hour)})
+	for after, want := range map[time.Duration]int{89 * time.Minute: 1, 91 * time.Minute: 0} {
+		report := NewReport(snapshot, nil, "", Period{From: lastWrite.Add(after), Until: lastWrite.Add(2 * time.Hour)})
 		if len(report.Nodes) != want || !report.Clean {
 			t.Errorf("from %s after the last write: want %d nodes and a clean report, got %+v", after, want, report)
 		}

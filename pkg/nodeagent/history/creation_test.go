@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/agentapi/nodehistory"
 )
 
 func TestTheNodesCreationIsStoredAtOnceAndOnlyOnce(t *testing.T) {
@@ -35,10 +36,24 @@ func TestANodeThatIsMadeAgainKeepsItsFirstCreation(t *testing.T) {
 		if isKnownFirst {
 			l.SetNodeCreated(at(3000))
 		}
-		l.merge("earlier", older)
+		l.merge(&nodehistory.Object{}, older)
 		l.SetNodeCreated(at(3000))
 		if h := l.Snapshot(at(3020)); !h.NodeCreated.Equal(at(0)) || !slices.Equal(h.Restarts, []time.Time{at(3000)}) {
 			t.Errorf("it was created at %v, and again at %v", h.NodeCreated, h.Restarts)
+		}
+	}
+}
+
+func TestTheTimeThatANodeOutlivedItsAgentIsAnAbsenceOfItsOwn(t *testing.T) {
+	ends := map[time.Time][]time.Time{{}: {at(9000)}, at(5000): {at(5000), at(9000)}, at(9500): {at(9000)}}
+	for seen, want := range ends {
+		var object nodehistory.Object
+		object.Metadata.Annotations.NodeSeen = seen
+		l := load(t, t.TempDir(), at(9000))
+		l.merge(&object, agentapi.History{Since: at(0), Until: at(1000)})
+		got := l.Snapshot(at(9600)).Absences
+		if !slices.EqualFunc(got, want, func(s agentapi.Span, end time.Time) bool { return s.Until.Equal(end) }) {
+			t.Errorf("with the node seen at %v, the absences are %v", seen, got)
 		}
 	}
 }

@@ -277,7 +277,7 @@ func TestAMergeKeepsTheTimesAtWhichTheNodeCameBack(t *testing.T) {
 		l := load(t, t.TempDir(), now)
 		l.booted = now.Add(-time.Minute)
 		older.Until = l.booted.Add(-silence)
-		l.merge("earlier", older)
+		l.merge(&nodehistory.Object{}, older)
 		if got := l.Snapshot(now).Restarts; len(got) != want || !got[0].Equal(older.Restarts[0]) {
 			t.Errorf("after a silence of %s the restarts are %v", silence, got)
 		}

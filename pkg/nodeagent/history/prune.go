@@ -33,30 +33,38 @@ type listedHistory struct {
 	version nodehistory.Metadata
 	covers  agentapi.Span
 	bytes   int64
-	// hasGaps is also set if the object may have had some.
+	// hasGaps is also set if the node may have had some that the object lacks.
 	hasGaps bool
 }
 
 // Prune deletes the histories that have expired and then, while the rest exceed the total, those of nodes that have
 // gone. It records the loss before it deletes, so that a report never takes a deleted history for a clean one.
+// It also notes each node that has outlived its agent, which nothing else would show once that node has gone.
 func Prune(ctx context.Context, api *kube.Client, limits ClusterLimits, log *slog.Logger) error {
 	now := time.Now()
 	cutoff := now.Add(-limits.Retention)
+	nodes, err := api.NodeNames(ctx)
+	if err != nil {
+		return fmt.Errorf("cannot list the nodes: %w", err)
+	}
 	var listed []listedHistory
 	var record *nodehistory.Object
-	err := api.EachHistory(ctx, func(object *nodehistory.Object) {
+	var notNoted error
+	err = api.EachHistory(ctx, func(object *nodehistory.Object) {
 		if object.Metadata.Name == nodehistory.PrunedName {
 			record = object
-		} else {
-			listed = append(listed, summarize(object, cutoff))
+			return
 		}
+		if nodes[object.Metadata.Name] && now.Sub(object.Until) > nodehistory.LongestOff {
+			notNoted = cmp.Or(notNoted, noteSeen(ctx, api, object, now))
+		}
+		listed = append(listed, summarize(object, cutoff))
 	})
 	if err != nil {
 		return fmt.Errorf("cannot list the histories: %w", err)
 	}
-	// The nodes come second, so that one that joins meanwhile is not taken for one that has gone.
-	nodes, err := api.NodeNames(ctx)
-	if err != nil {
+	// A node that has joined meanwhile must not be taken for one that has gone.
+	if nodes, err = api.NodeNames(ctx); err != nil {
 		return fmt.Errorf("cannot list the nodes: %w", err)
 	}
 
@@ -82,21 +90,29 @@ func Prune(ctx context.Context, api *kube.Client, limits ClusterLimits, log *slo
 	if len(dropped) > 0 || keptBytes > limits.TotalBytes {
 		log.Warn("the histories exceeded their total; raise history.maxTotalMiB, or lower history.retentionDays")
 	}
+	return notNoted
+}
+
+// noteSeen notes on a node's object that the node still exists. A conflict means that its agent is back.
+func noteSeen(ctx context.Context, api *kube.Client, object *nodehistory.Object, now time.Time) error {
+	object.Metadata.Annotations.NodeSeen = now
+	if err := api.SavePruned(ctx, object); err != nil && !apierrors.IsConflict(err) {
+		return fmt.Errorf("cannot note that %s still exists: %w", object.Metadata.Name, err)
+	}
 	return nil
 }
 
 func summarize(object *nodehistory.Object, cutoff time.Time) listedHistory {
 	h := listedHistory{
 		version: object.Metadata,
-		covers:  agentapi.Span{From: cutoff, Until: object.Until},
+		covers:  agentapi.Span{From: cutoff, Until: object.LastSeen()},
 		bytes:   int64(base64.StdEncoding.EncodedLen(len(object.Data)) + objectOverhead),
 		hasGaps: true,
 	}
 	// An object that cannot be read, such as a later release's, may hold anything from any time.
 	if content, err := object.History(); err == nil {
-		h.covers = agentapi.Span{From: content.Since, Until: object.Until}.Join(content.Dropped)
-		h.covers.Until = object.Until
-		h.hasGaps = object.Gaps > 0 || content.Dropped != agentapi.Span{}
+		h.covers.From = agentapi.Span{From: content.Since, Until: object.Until}.Join(content.Dropped).From
+		h.hasGaps = object.Gaps > 0 || content.Dropped != agentapi.Span{} || h.covers.Until.After(object.Until)
 	}
 	return h
 }
@@ -155,7 +171,7 @@ func recordLoss(before *nodehistory.Object, expired, dropped []listedHistory, cu
 	}
 	for _, h := range dropped {
 		// The node may have outlived its last write, and its object was the only sign of that.
-		h.covers.Until = h.covers.Until.Add(routinePause + routinePause/10)
+		h.covers.Until = h.covers.Until.Add(nodehistory.LongestUnseen)
 		loss.Dropped = loss.Dropped.Join(h.covers)
 	}
 	loss.Since, loss.Until = slices.MaxFunc(ends, time.Time.Compare), now

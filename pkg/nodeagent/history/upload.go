@@ -120,7 +120,7 @@ func (u *Uploader) readOnce(ctx context.Context) error {
 		return fmt.Errorf("%w: %w", errUnreadable, err)
 	}
 	u.version = object.Metadata.ResourceVersion
-	u.History.merge(object.Writer, stored)
+	u.History.merge(object, stored)
 	return nil
 }
 
@@ -182,21 +182,25 @@ func (l *Log) object(now time.Time) (*nodehistory.Object, error) {
 	}
 }
 
-// longestReboot covers a large machine's start, and the minutes since an idle node's last write.
-const longestReboot = 30 * time.Minute
-
-// merge puts a stored history ahead of this one, unless this one continues it already.
-func (l *Log) merge(writer string, older agentapi.History) {
+// merge puts an object's history ahead of this one, unless this one continues it already.
+func (l *Log) merge(object *nodehistory.Object, older agentapi.History) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	writer := object.Writer
 	if writer == l.id || writer == l.mergedID && writer != "" {
 		return
 	}
 	l.mergedID, l.unsaved = writer, true
 	h := &l.past
 	absences := slices.Concat(older.Absences, h.Absences)
-	if older.Until.Before(h.Since) {
-		absences = append(absences, agentapi.Span{From: older.Until, Until: h.Since})
+	unwatched := older.Until
+	if seen := object.Metadata.Annotations.NodeSeen; seen.After(unwatched) && seen.Before(h.Since) {
+		// This stays an absence of its own, so that a later node of the same name does not excuse it.
+		absences = append(absences, agentapi.Span{From: unwatched, Until: seen})
+		unwatched = seen.Add(time.Nanosecond)
+	}
+	if unwatched.Before(h.Since) {
+		absences = append(absences, agentapi.Span{From: unwatched, Until: h.Since})
 	}
 	if older.Since.Before(h.Since) {
 		h.Since = older.Since
@@ -205,8 +209,7 @@ func (l *Log) merge(writer string, older agentapi.History) {
 	for _, restart := range older.Restarts {
 		addRestart(h, restart)
 	}
-	// After a longer silence, the agent may as well have been dead on a node that ran.
-	if silence := l.booted.Sub(older.Until); silence > 0 && silence <= longestReboot {
+	if silence := l.booted.Sub(older.Until); silence > 0 && silence <= nodehistory.LongestOff {
 		addRestart(h, l.booted)
 	}
 	h.Absences, h.Outages = joinSpans(absences), joinSpans(slices.Concat(older.Outages, h.Outages))

@@ -41,7 +41,11 @@ spec:
         || object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
       reason: Forbidden
       message: the istio-cni agent may write only the history of the node that its token names
-    - expression: variables.isAgent || object.metadata.name == 'pruned.cni.istio.io'
+    # The pruner annotates the object of a node that has outlived its agent.
+    - expression: >-
+        variables.isAgent || object.metadata.name == 'pruned.cni.istio.io'
+        || oldObject != null && object.data == oldObject.data && object.until == oldObject.until
+        && object.format == oldObject.format && object.gaps == oldObject.gaps && object.?writer == oldObject.?writer
       reason: Forbidden
       message: the istio-cni pruner may write no node's history
 ---
