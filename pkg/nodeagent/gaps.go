@@ -73,7 +73,8 @@ func (r *reporter) reportWrite(now *outcome) {
 // beginGap records a gap that has just been noticed, with the latest time at which it had surely not begun.
 func (r *reporter) beginGap(now *outcome, why cause) (noticed time.Time) {
 	t := now.timing
-	noticed, goodAt := t.began, []time.Time{now.created, t.verifiedAt}
+	outsideAt, _ := r.history.OutsideAt(now.pod.UID)
+	noticed, goodAt := t.began, []time.Time{now.created, t.verifiedAt, outsideAt}
 	if why != causeMissed && t.verifiedAt.IsZero() {
 		// The agent before this one would have healed it within a sweep.
 		goodAt = append(goodAt, r.history.Predecessor().Add(-sweepInterval))
@@ -96,6 +97,10 @@ func (r *reporter) beginGap(now *outcome, why cause) (noticed time.Time) {
 // recordHistory notes the pod's condition, if the outcome shows one.
 func (r *reporter) recordHistory(now *outcome) {
 	r.history.Checked(now.pod.UID, now.created, now.hasSandbox && !now.trigger.Admits(), time.Now())
+	if _, staleStart := r.history.OutsideAt(now.pod.UID); staleStart && now.status.Mode != mesh.None {
+		// Only the history remembers that, if it was under an earlier agent.
+		r.beginGap(now, causeMissed)
+	}
 	state := now.status.State
 	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}
 	switch {
@@ -106,6 +111,7 @@ func (r *reporter) recordHistory(now *outcome) {
 		return
 	case state == agentapi.Outside:
 		condition.Outside = true
+		r.history.NoteOutside(now.pod.UID, now.staleLabels, now.timing.began)
 		if now.left {
 			// The history lacks the pod's start if the agent was killed just after it. The record does not.
 			condition.Cause = agentapi.GapLeft

@@ -27,6 +27,8 @@ type outcome struct {
 	// annotationRefused says that the problem is the API server's refusal of our annotation.
 	annotationRefused bool
 	fromRecord        bool
+	// staleLabels says that the plan rests on a cache that may lack a change of labels.
+	staleLabels bool
 	// running says that the pod has a sandbox, or by the kubelet's account must have one.
 	running bool
 	// heldBack says that the runtime was refused a new sandbox, so that nothing has run in it.
@@ -93,6 +95,7 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		transient:         step.Transient,
 		annotationRefused: facts.Pod.AnnotationErr != nil && errors.Is(step.Problem, facts.Pod.AnnotationErr),
 		fromRecord:        p.fromRecord,
+		staleLabels:       p.capture.startedOnStaleLabels || !r.cache.Connected(),
 		running:           facts.Sandbox != nil || len(p.obj.IPs()) > 0 && !p.obj.Finished() && p.slot.EndedAt().IsZero(),
 		heldBack:          current.newSandbox && step.Refuse,
 		ztunnelOutage:     isZtunnelOutage(p, facts),

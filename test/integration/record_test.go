@@ -69,3 +69,45 @@ func TestAPodThatLeftTheMeshAndCameBackHasAGap(t *testing.T) {
 		Eventually(t, soon, hasGaps(agent, pod, agentapi.GapLeft))
 	})
 }
+
+func TestAStartOnStaleLabelsOutlivesTheAgent(t *testing.T) {
+	n := newNode(t)
+	agent, z := n.StartAgent(), n.StartZtunnel()
+	belonged, plain := plainPod(n), plainPod(n)
+	cached(t, belonged, plain)
+	n.CutAPI()
+	Eventually(t, soon, hasMetric(agent, "istio_cni_api_connected", 0))
+	n.Label(belonged.Namespace, true)
+	Must(t, errors.Join(plain.Add().Run().Is(Free), belonged.Add().Run().Is(Free)))
+	Eventually(t, soon, func() error { return contains(Read(agentapi.HistoryPath(n.RunDir)), belonged.UID) })
+	agent.Kill()
+
+	n.RestoreAPI()
+	agent = n.StartAgent()
+	Eventually(t, afterSweep, enrolled(belonged, z))
+	Eventually(t, soon, hasGaps(agent, belonged, agentapi.GapMissed))
+	time.Sleep(watchLag)
+	n.Label(plain.Namespace, true)
+	Eventually(t, soon, enrolled(plain, z))
+	Must(t, hasGaps(agent, plain)())
+}
+
+func TestAPodThatJoinsDuringARestartHasNoGapFromBeforeIt(t *testing.T) {
+	n := newNode(t)
+	pod := plainPod(n).Run()
+	began := time.Now()
+	agent, z := n.StartAgent(), n.StartZtunnel()
+	Eventually(t, soon, func() error { return contains(Read(agentapi.HistoryPath(n.RunDir)), pod.UID) })
+	agent.Stop()
+	labelled := time.Now()
+	n.Label(pod.Namespace, true)
+
+	agent = n.StartAgent()
+	Eventually(t, afterSweep, enrolled(pod, z))
+	Eventually(t, soon, hasGaps(agent, pod, agentapi.GapMissed))
+	reply, err := agent.Ask(agentapi.Report)
+	Must(t, err)
+	lastGood := reply.History.Pods[0].Gaps[0].LastGood
+	Must(t, Expect(lastGood.After(began) && lastGood.Before(labelled),
+		"it was outside from %v to %v, and its gap may have begun at %v", began, labelled, lastGood))
+}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"slices"
 	"sync"
@@ -37,13 +38,15 @@ type file struct {
 	// ID is empty in the file of a release that kept only gaps.
 	ID       string `json:"id,omitempty"`
 	MergedID string `json:"mergedID,omitempty"`
+	// OutsideAt is that of the Log.
+	OutsideAt map[string]time.Time `json:"outsideAt,omitempty"`
 	agentapi.History
 }
 
 func (l *Log) reset(now time.Time) {
 	l.id, l.mergedID = rand.Text(), ""
 	l.past = agentapi.History{Node: l.past.Node, NodeCreated: l.past.NodeCreated, NotStored: l.past.NotStored, Since: now}
-	l.running = map[string]*agentapi.PodHistory{}
+	l.running, l.outsideAt = map[string]*agentapi.PodHistory{}, map[string]time.Time{}
 	l.loaded, l.checked = now, map[string]bool{}
 	l.unsaved, l.predecessor, l.beats, l.clock = true, time.Time{}, []time.Time{now}, now
 }
@@ -65,6 +68,7 @@ func (l *Log) Load(now time.Time) error {
 		stored.ID, stored.RulesOnlyUntil = l.id, now
 	}
 	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, lastSign
+	maps.Copy(l.outsideAt, stored.OutsideAt)
 	pods := stored.Pods
 	stored.Node, stored.NotStored, stored.Pods = l.past.Node, l.past.NotStored, nil
 	l.past = stored.History
@@ -235,12 +239,16 @@ func (l *Log) takeChanges(now time.Time) (changed *file, lastBeat time.Time) {
 	if !l.unsaved {
 		return nil, lastBeat
 	}
-	l.unsaved = false
+	l.unsaved, l.savedAt = false, now
 	h := l.copyPast(now)
 	for _, pod := range l.running {
 		h.Pods = append(h.Pods, *pod)
 	}
-	return &file{Version: version, ID: l.id, MergedID: l.mergedID, History: l.finish(h)}, lastBeat
+	outsideAt := make(map[string]time.Time, len(l.outsideAt))
+	for uid, at := range l.outsideAt {
+		outsideAt[uid] = l.wall(at)
+	}
+	return &file{Version: version, ID: l.id, MergedID: l.mergedID, OutsideAt: outsideAt, History: l.finish(h)}, lastBeat
 }
 
 // followClock moves all of this process's times along with a step of the wall clock.

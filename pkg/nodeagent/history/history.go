@@ -46,7 +46,10 @@ type Log struct {
 	// past has all but the running pods, which are in running by UID.
 	past    agentapi.History
 	running map[string]*agentapi.PodHistory
-	unsaved bool
+	// outsideAt is by UID. outside.go describes it.
+	outsideAt map[string]time.Time
+	unsaved   bool
+	savedAt   time.Time
 	// predecessor is the last sign of life of the agent before this one, and beats are this one's, oldest first.
 	predecessor time.Time
 	beats       []time.Time
@@ -113,6 +116,9 @@ func (l *Log) Observe(pod Pod, now agentapi.Condition, earliest, noticed time.Ti
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	entry := l.entry(pod)
+	if !now.Outside {
+		delete(l.outsideAt, pod.UID)
+	}
 	if last := openInterval(entry); last != nil {
 		if now.Outside && (!last.Outside || last.Cause == agentapi.GapLeft) {
 			now.Cause = agentapi.GapLeft
@@ -170,6 +176,7 @@ func signal(to chan<- struct{}) {
 func (l *Log) End(uid string, now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	delete(l.outsideAt, uid)
 	entry := l.running[uid]
 	if entry == nil {
 		return
@@ -218,10 +225,7 @@ func (l *Log) copyPast(now time.Time) agentapi.History {
 func (l *Log) finish(h agentapi.History) agentapi.History {
 	wall := func(times ...*time.Time) {
 		for _, t := range times {
-			// Only a time from this process has a monotonic reading, which Round strips.
-			if *t != t.Round(0) {
-				*t = l.clock.Add(t.Sub(l.clock)).Round(0)
-			}
+			*t = l.wall(*t)
 		}
 	}
 	wall(&h.Since, &h.Until, &h.RulesOnlyUntil, &h.CountsSince, &h.Dropped.From, &h.Dropped.Until)
@@ -245,6 +249,15 @@ func (l *Log) finish(h agentapi.History) agentapi.History {
 	}
 	slices.SortFunc(h.Pods, func(a, b agentapi.PodHistory) int { return cmp.Compare(a.UID, b.UID) })
 	return h
+}
+
+// wall returns a time as today's wall clock has it.
+func (l *Log) wall(t time.Time) time.Time {
+	// Only a time from this process has a monotonic reading, which Round strips.
+	if t != t.Round(0) {
+		return l.clock.Add(t.Sub(l.clock)).Round(0)
+	}
+	return t
 }
 
 func openInterval(pod *agentapi.PodHistory) *agentapi.Interval {
