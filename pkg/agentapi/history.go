@@ -120,6 +120,8 @@ const (
 	GapLeft GapCause = "left"
 	// GapBypassed is a pod in the state Bypassed.
 	GapBypassed GapCause = "bypassed"
+	// GapUnknown is a pod that has long been in the state Unknown, so that nobody has checked its rules.
+	GapUnknown GapCause = "unknown"
 )
 
 // A Gap is a time in which a mesh pod's traffic could pass its proxy by. It began between LastGood and Noticed,

@@ -30,6 +30,10 @@ var gapCauses = []cause{
 	causeMissed, cause(rules.Missing), cause(rules.Changed), cause(rules.Routes), cause(rules.Foreign),
 }
 
+// unknownLimit is how long a pod's state may be unknown before that is a gap. After a reboot, each pod is unknown
+// until the kubelet has reported that its sandbox has gone.
+const unknownLimit = 5 * time.Minute
+
 // lastUploadTimeout is how long an agent that stops waits to store its history.
 const lastUploadTimeout = time.Second
 
@@ -94,14 +98,14 @@ func (r *reporter) beginGap(now *outcome, why cause) (noticed time.Time) {
 	return noticed
 }
 
-// recordHistory notes the pod's condition, if the outcome shows one.
+// recordHistory notes the pod's condition, if the outcome shows one. It follows reportState, which dates the state.
 func (r *reporter) recordHistory(now *outcome) {
 	r.history.Checked(now.pod.UID, now.created, now.hasSandbox && !now.trigger.Admits(), time.Now())
-	if _, staleStart := r.history.OutsideAt(now.pod.UID); staleStart && now.status.Mode != mesh.None {
+	state, inMesh := now.status.State, now.status.Mode != mesh.None
+	if _, staleStart := r.history.OutsideAt(now.pod.UID); staleStart && inMesh {
 		// Only the history remembers that, if it was under an earlier agent.
 		r.beginGap(now, causeMissed)
 	}
-	state := now.status.State
 	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}
 	switch {
 	case now.unverifiable || now.heldBack:
@@ -124,6 +128,9 @@ func (r *reporter) recordHistory(now *outcome) {
 			why = cause(cmp.Or(now.drift, rules.Changed))
 		}
 		r.beginGap(now, why)
+		return
+	case state == agentapi.Unknown && inMesh && time.Since(r.about(now.pod.UID).changedAt) > unknownLimit:
+		r.beginGap(now, cause(agentapi.GapUnknown))
 		return
 	case !now.rulesInPlace || state == agentapi.Uncaptured || state == agentapi.Unknown:
 		return

@@ -138,3 +138,20 @@ func TestAPodThatIsHeldBackWaitsAndSaysWhy(t *testing.T) {
 		t.Errorf("a pod that never ran has left %+v", history)
 	}
 }
+
+func TestAPodThatWasUnknownForLongHasAGapAfterItHasGone(t *testing.T) {
+	for length, want := range map[time.Duration][]agentapi.GapCause{time.Minute: nil, time.Hour: {"unknown"}} {
+		t.Run(length.String(), func(t *testing.T) {
+			r := newRig(t)
+			r.putPod("ambient", nil)
+			must(t, r.reconciler.findSandboxes(t.Context()))
+			r.expectState(agentapi.Unknown)
+			r.reporter.about(podUID).changedAt = time.Now().Add(-length)
+			r.sync()
+			r.cluster.Put(podPath, nil)
+			kubetest.Eventually(t, "the pod has gone", func() bool { return r.cache.Pod(podUID) == nil })
+			r.sync()
+			r.expectGaps(want...)
+		})
+	}
+}

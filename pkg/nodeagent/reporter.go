@@ -113,8 +113,8 @@ func (r *reporter) report(before, now *outcome) {
 	if now.write != nil {
 		r.reportWrite(now)
 	}
-	r.recordHistory(now)
 	r.reportState(before, now)
+	r.recordHistory(now)
 	r.reportWarnings(now)
 	if now.released {
 		r.log.Warn("pod released, since ambient mode is off", "pod", now.pod.String())
