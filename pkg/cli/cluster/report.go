@@ -68,13 +68,15 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 	expected := podsByNode(snapshot, scope)
 	stored := maps.Clone(snapshot.Archive.Objects)
 	for _, answer := range answers {
-		object := stored[answer.Node]
-		src := sourceOf(answer, object)
-		src.NodeCreated = cmp.Or(src.NodeCreated, snapshot.NodeCreated[answer.Node])
-		r.addNode(src, expected[answer.Node])
-		if !answer.precededBy(object) {
+		object, created := stored[answer.Node], snapshot.NodeCreated[answer.Node]
+		if answer.precededBy(object, created) {
+			object = nil
+		} else {
 			delete(stored, answer.Node)
 		}
+		src := sourceOf(answer, object)
+		src.NodeCreated = cmp.Or(src.NodeCreated, created)
+		r.addNode(src, expected[answer.Node])
 	}
 	r.NotCovered = archiveOmissions(snapshot.Archive, period)
 	delete(stored, nodehistory.PrunedName)
@@ -131,7 +133,7 @@ func (r *reporter) addNode(src source, expected []*Pod) {
 	for _, count := range src.Counts {
 		r.addCount(count, end)
 	}
-	r.Nodes = append(r.Nodes, coverage(src, r.period, len(r.Pods) > before))
+	r.Nodes = append(r.Nodes, coverage(src, r.period, slices.ContainsFunc(r.Pods[before:], PodRecord.HasFault)))
 }
 
 // addPods adds the pods that a history lists, and returns the UIDs of those that are in the mesh now.
@@ -144,8 +146,11 @@ func (r *reporter) addPods(src source, expected []*Pod, end time.Time) map[strin
 		if src.stored {
 			pod.Left = cmp.Or(pod.Left, end)
 		}
-		summary := PodSummary{PodStatus: pod.PodStatus}
-		if running := byUID[pod.UID]; running != nil && pod.State == agentapi.Waiting && pod.Left.IsZero() {
+		summary, running := PodSummary{PodStatus: pod.PodStatus}, byUID[pod.UID]
+		if running != nil && len(pod.Intervals) == 0 && r.period.endsBefore(running.Created) {
+			continue
+		}
+		if running != nil && pod.State == agentapi.Waiting && pod.Left.IsZero() {
 			summary = compareWithAPI(r.snapshot, running, pod.PodStatus)
 			pod.PodStatus = summary.PodStatus
 		}
@@ -168,6 +173,10 @@ func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bo
 			continue
 		}
 		summary := fromAPIAlone(r.snapshot, pod, src.err)
+		if src.err != nil && pod.Phase == "Pending" && len(pod.IPs) == 0 {
+			// The node's own entry says whether its silence is a fault.
+			summary.State = agentapi.Waiting
+		}
 		record := newPodRecord(agentapi.PodHistory{PodStatus: summary.PodStatus}, r.period, r.period.Until)
 		record.Node, record.Mismatch = src.Node, summary.Mismatch
 		r.addPod(record)

@@ -23,15 +23,18 @@ type Archive struct {
 // Needs reports whether a node's object can add anything to its agent's answer.
 func (a Answer) Needs(object *nodehistory.Object) bool {
 	_, err := a.history()
-	return err != nil || a.precededBy(object)
+	return err != nil || a.precededBy(object, time.Time{})
 }
 
-// precededBy reports whether an object, which may be nil, ended before the agent's history began. It is then that
-// of an earlier node of the same name, which the agent has not taken over.
-func (a Answer) precededBy(object *nodehistory.Object) bool {
-	history, err := a.history()
+// precededBy reports whether an object, which may be nil, ended before the agent's history began, or without that
+// before the node was created. It is then that of an earlier node of the same name, which no agent has taken over.
+func (a Answer) precededBy(object *nodehistory.Object, created time.Time) bool {
+	began := created
+	if history, err := a.history(); err == nil {
+		began = history.Since
+	}
 	// The API server may keep only whole seconds.
-	return err == nil && object != nil && object.Until.Add(time.Second).Before(history.Since)
+	return object != nil && object.Until.Add(time.Second).Before(began)
 }
 
 // Coverage says which time a node's history covers.
@@ -81,8 +84,8 @@ func (o *omissions) add(omission Omission) {
 	}
 }
 
-// coverage judges one node's history. hasPods says that the report lists a mesh pod of that node.
-func coverage(src source, period Period, hasPods bool) Coverage {
+// coverage judges one node's history. hasFaults says that a pod of that node fails the report.
+func coverage(src source, period Period, hasFaults bool) Coverage {
 	node := Coverage{Name: src.Node, Gone: src.gone, Since: src.Since, Caveats: src.caveats}
 	if src.stored {
 		node.StoredUntil = src.Until
@@ -103,7 +106,7 @@ func coverage(src source, period Period, hasPods bool) Coverage {
 	}
 
 	o := omissions{period: period}
-	o.addEnd(src, hasPods)
+	o.addEnd(src, hasFaults)
 	if !src.Since.IsZero() {
 		o.addStart(src)
 		o.addMiddle(src, end)
@@ -118,10 +121,10 @@ func coverage(src source, period Period, hasPods bool) Coverage {
 }
 
 // addEnd names the time after a history that no agent is continuing. Without a history, that is all time.
-func (o *omissions) addEnd(src source, hasPods bool) {
+func (o *omissions) addEnd(src source, hasFaults bool) {
 	age := o.period.Until.Sub(src.NodeCreated)
 	switch {
-	case src.err != nil && src.Since.IsZero() && !hasPods && 0 <= age && age < joinTime:
+	case src.err != nil && src.Since.IsZero() && !hasFaults && 0 <= age && age < joinTime:
 		o.add(Omission{From: src.NodeCreated, Until: o.period.Until, Why: "it has just joined, and no agent answers yet"})
 	case src.err != nil:
 		o.add(Omission{From: src.Until, Until: o.period.Until, Why: "unknown: " + src.err.Error(), Fails: true})

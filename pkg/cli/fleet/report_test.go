@@ -135,6 +135,10 @@ func TestANodeThatHasJustJoinedIsNoAlarm(t *testing.T) {
 	w, _, _ := healthyWorld(t)
 	w.Add("nodes", fmt.Sprintf(`{metadata: {name: c, creationTimestamp: %q}}`, time.Now().Format(time.RFC3339)))
 	w.expect("report --since 1w", 0, "it has just joined")
+	w.Add("pods", `{metadata: {name: next, namespace: shop, uid: next}, spec: {nodeName: c}, status: {phase: Pending}}`)
+	w.expect("report --since 1w", 0, "it has just joined", "shop/next c ambient waiting")
+	w.store(agentapi.History{Node: "c", NodeCreated: noon, Since: noon, Until: time.Now().Add(-time.Hour)})
+	w.expect("report --since 1w", 0, "it has just joined", "its last write and its removal")
 	w.addPod("early", "c", "10.0.0.3")
 	w.expect("report --since 1w", 1, "shop/early c ambient unknown")
 }
@@ -168,4 +172,16 @@ func TestNamesStayTextInCSVAndHTML(t *testing.T) {
 	}
 	w.expect("report -o html", 1, "!<script", "!\u202e", `&lt;script&gt;alert(1)&lt;/script&gt;\u202e`,
 		`<rect class="gap" x=`, "!src=", "!href=")
+}
+
+func TestAPodFromAfterThePeriodFailsNothing(t *testing.T) {
+	w := newWorld(t)
+	w.Add("pods", fmt.Sprintf(`{metadata: {name: new, namespace: shop, uid: new, creationTimestamp: %q},
+		spec: {nodeName: a}, status: {phase: Running}}`, hour(30).Format(time.RFC3339)))
+	pod := agentapi.PodHistory{PodStatus: captured("new").PodStatus}
+	pod.UID, pod.State = "new", agentapi.Unknown
+	pods := []agentapi.PodHistory{pod}
+	w.addNode("a", remembering(agentapi.History{Node: "a", Since: noon, Until: time.Now(), Pods: pods}))
+	w.expect(tenHours, 0, "!shop/new")
+	w.expect("report", 1, "shop/new")
 }
