@@ -23,6 +23,15 @@ func Last(length time.Duration, now time.Time) Period {
 	return Period{From: now.Add(-length), Until: now}
 }
 
+// byClock starts a period that ends now earlier by as much as a node's clock is behind ours. The node has just read
+// now from that clock, unless its agent is too old to say.
+func (p Period) byClock(now time.Time) Period {
+	if !p.Past && !p.From.IsZero() && !now.IsZero() && now.Before(p.Until) {
+		p.From = p.From.Add(now.Sub(p.Until))
+	}
+	return p
+}
+
 // endsBefore reports whether the period was over at a time.
 func (p Period) endsBefore(t time.Time) bool { return p.Past && p.Until.Before(t) }
 

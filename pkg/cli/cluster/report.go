@@ -59,11 +59,16 @@ type source struct {
 	err error
 	// caveats are those of the node's status.
 	caveats []string
+	// period is the report's, by the node's clock.
+	period Period
 }
+
+// end is the time up to which whatever still lasts is measured. An older agent does not send its own.
+func (s source) end() time.Time { return cmp.Or(s.Until, s.period.Until) }
 
 // NewReport joins the agents' histories and the stored ones, and adds the mesh pods that they leave out.
 func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period) Report {
-	r := reporter{snapshot: snapshot, period: period, namespaces: map[string]*NamespaceRecord{}}
+	r := reporter{snapshot: snapshot, namespaces: map[string]*NamespaceRecord{}}
 	r.Report = Report{From: period.From, Until: period.Until, Scope: scope, Nodes: []Coverage{}, Pods: []PodRecord{}}
 	expected := podsByNode(snapshot, scope)
 	stored := maps.Clone(snapshot.Archive.Objects)
@@ -74,7 +79,7 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 		} else {
 			delete(stored, answer.Node)
 		}
-		src := sourceOf(answer, object)
+		src := sourceOf(answer, object, period)
 		src.NodeCreated = cmp.Or(src.NodeCreated, created)
 		r.addNode(src, expected[answer.Node])
 	}
@@ -85,21 +90,21 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 			history, err := object.History()
 			history.Node = name
 			seen := object.Metadata.Annotations.NodeSeen
-			r.addNode(source{History: history, stored: err == nil, gone: true, seen: seen, err: err}, nil)
+			r.addNode(source{History: history, stored: err == nil, gone: true, seen: seen, err: err, period: period}, nil)
 		}
 	}
 	return r.finish()
 }
 
 // sourceOf prefers the agent's answer to the node's object, which may be nil.
-func sourceOf(answer Answer, object *nodehistory.Object) source {
+func sourceOf(answer Answer, object *nodehistory.Object, period Period) source {
 	history, err := answer.history()
-	src := source{History: agentapi.History{Node: answer.Node}, err: err}
+	src := source{History: agentapi.History{Node: answer.Node}, err: err, period: period}
 	if node, err := answer.status(); err == nil {
 		src.caveats = node.Caveats
 	}
 	if err == nil {
-		src.History = *history
+		src.History, src.period = *history, period.byClock(history.Until)
 	} else if object != nil {
 		if kept, err := object.History(); err != nil {
 			src.caveats = append(slices.Clip(src.caveats), err.Error())
@@ -114,40 +119,37 @@ func sourceOf(answer Answer, object *nodehistory.Object) source {
 type reporter struct {
 	Report
 	snapshot   *Snapshot
-	period     Period
 	namespaces map[string]*NamespaceRecord
 }
 
 // addNode adds a history. expected are the pods that the API has on its node.
 func (r *reporter) addNode(src source, expected []*Pod) {
-	if r.period.endsBefore(src.NodeCreated) && (src.Since.IsZero() || r.period.endsBefore(src.Since)) {
+	if src.period.endsBefore(src.NodeCreated) && (src.Since.IsZero() || src.period.endsBefore(src.Since)) {
 		return
 	}
-	// What still lasts is measured by the node's own clock. An older agent does not send that.
-	end := cmp.Or(src.Until, r.period.Until)
 	before := len(r.Pods)
-	present := r.addPods(src, expected, end)
-	if !src.stored || !r.period.endsBefore(src.Until) {
+	present := r.addPods(src, expected)
+	if !src.stored || !src.period.endsBefore(src.Until) {
 		r.addMissing(src, expected, present)
 	}
 	for _, count := range src.Counts {
-		r.addCount(count, end)
+		r.addCount(src, count)
 	}
-	r.Nodes = append(r.Nodes, coverage(src, r.period, slices.ContainsFunc(r.Pods[before:], PodRecord.HasFault)))
+	r.Nodes = append(r.Nodes, coverage(src, slices.ContainsFunc(r.Pods[before:], PodRecord.HasFault)))
 }
 
 // addPods adds the pods that a history lists, and returns the UIDs of those that are in the mesh now.
-func (r *reporter) addPods(src source, expected []*Pod, end time.Time) map[string]bool {
+func (r *reporter) addPods(src source, expected []*Pod) map[string]bool {
 	present, byUID := map[string]bool{}, map[string]*Pod{}
 	for _, pod := range expected {
 		byUID[pod.UID] = pod
 	}
 	for _, pod := range src.Pods {
 		if src.stored {
-			pod.Left = cmp.Or(pod.Left, end)
+			pod.Left = cmp.Or(pod.Left, src.end())
 		}
 		summary, running := PodSummary{PodStatus: pod.PodStatus}, byUID[pod.UID]
-		if running != nil && len(pod.Intervals) == 0 && r.period.endsBefore(running.Created) {
+		if running != nil && len(pod.Intervals) == 0 && src.period.endsBefore(running.Created) {
 			continue
 		}
 		if running != nil && pod.State == agentapi.Waiting && pod.Left.IsZero() {
@@ -155,10 +157,10 @@ func (r *reporter) addPods(src source, expected []*Pod, end time.Time) map[strin
 			pod.PodStatus = summary.PodStatus
 		}
 		present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
-		if !r.Scope.Has(pod.Namespace) || !r.period.overlaps(start(pod), pod.Left) {
+		if !r.Scope.Has(pod.Namespace) || !src.period.overlaps(start(pod), pod.Left) {
 			continue
 		}
-		record := newPodRecord(pod, r.period, end)
+		record := newPodRecord(pod, src.period, src.end())
 		record.Node, record.Mismatch = src.Node, summary.Mismatch
 		r.addPod(record)
 	}
@@ -169,7 +171,7 @@ func (r *reporter) addPods(src source, expected []*Pod, end time.Time) map[strin
 func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bool) {
 	for _, pod := range expected {
 		listed := present[pod.UID] || present[pod.RuntimeUID()]
-		if listed || r.snapshot.Mode(pod) == mesh.None || r.period.endsBefore(pod.Created) {
+		if listed || r.snapshot.Mode(pod) == mesh.None || src.period.endsBefore(pod.Created) {
 			continue
 		}
 		summary := fromAPIAlone(r.snapshot, pod, src.err)
@@ -177,7 +179,7 @@ func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bo
 			// The node's own entry says whether its silence is a fault.
 			summary.State = agentapi.Waiting
 		}
-		record := newPodRecord(agentapi.PodHistory{PodStatus: summary.PodStatus}, r.period, r.period.Until)
+		record := newPodRecord(agentapi.PodHistory{PodStatus: summary.PodStatus}, src.period, src.period.Until)
 		record.Node, record.Mismatch = src.Node, summary.Mismatch
 		r.addPod(record)
 	}
@@ -193,8 +195,8 @@ func (r *reporter) addPod(pod PodRecord) {
 	r.Pods = append(r.Pods, pod)
 }
 
-func (r *reporter) addCount(count agentapi.Count, end time.Time) {
-	if !r.Scope.Has(count.Namespace) || !r.period.overlaps(count.From, count.Until) {
+func (r *reporter) addCount(src source, count agentapi.Count) {
+	if !r.Scope.Has(count.Namespace) || !src.period.overlaps(count.From, count.Until) {
 		return
 	}
 	namespace := r.namespace(count.Namespace)
@@ -203,7 +205,8 @@ func (r *reporter) addCount(count agentapi.Count, end time.Time) {
 	namespace.OutsidePods += count.Outside
 	namespace.Exemptions = append(namespace.Exemptions, count.Exemptions...)
 	if count.Captured > 0 {
-		namespace.Counted = append(namespace.Counted, agentapi.Span{From: count.From, Until: cmp.Or(count.Until, end)})
+		count.Until = cmp.Or(count.Until, src.end())
+		namespace.Counted = append(namespace.Counted, count.Span)
 	}
 }
 

@@ -85,12 +85,12 @@ func (o *omissions) add(omission Omission) {
 }
 
 // coverage judges one node's history. hasFaults says that a pod of that node fails the report.
-func coverage(src source, period Period, hasFaults bool) Coverage {
+func coverage(src source, hasFaults bool) Coverage {
 	node := Coverage{Name: src.Node, Gone: src.gone, Since: src.Since, Caveats: src.caveats}
 	if src.stored {
 		node.StoredUntil = src.Until
 	}
-	end := cmp.Or(src.Until, period.Until)
+	period, end := src.period, src.end()
 	for _, absence := range src.Absences {
 		if period.overlaps(absence.From, absence.Until) {
 			node.Absences = append(node.Absences, absence)

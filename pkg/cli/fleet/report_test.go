@@ -174,6 +174,16 @@ func TestNamesStayTextInCSVAndHTML(t *testing.T) {
 		`<rect class="gap" x=`, "!src=", "!href=")
 }
 
+func TestARecentGapShowsOnANodeWhoseClockIsBehind(t *testing.T) {
+	w := newWorld(t)
+	nodeNow := time.Now().Add(-20 * time.Minute)
+	span := agentapi.Span{From: nodeNow.Add(-3 * time.Minute), Until: nodeNow.Add(-2 * time.Minute)}
+	pods := []agentapi.PodHistory{podWith("cart", span, agentapi.Condition{Cause: agentapi.GapLeft})}
+	w.addNode("a", remembering(agentapi.History{Node: "a", Since: noon, Until: nodeNow, Pods: pods}))
+	w.expect("report --since 5m", 1, "shop/cart left")
+	w.expect("report --since 1m", 0)
+}
+
 func TestAPodFromAfterThePeriodFailsNothing(t *testing.T) {
 	w := newWorld(t)
 	w.Add("pods", fmt.Sprintf(`{metadata: {name: new, namespace: shop, uid: new, creationTimestamp: %q},
