@@ -155,3 +155,24 @@ func TestAPodThatWasUnknownForLongHasAGapAfterItHasGone(t *testing.T) {
 		})
 	}
 }
+
+func TestARunningPodThatJoinsWhileTheAgentIsCutOffHasAGap(t *testing.T) {
+	for name, want := range map[string][]agentapi.GapCause{"in the outage": {agentapi.GapMissed}, "after it": nil} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.putPod("", nil)
+			r.call(agentapi.Add, "a")
+			r.loseServer(http.StatusServiceUnavailable)
+			if want != nil {
+				r.setNamespace("ambient")
+			}
+			r.sync()
+			r.regainServer()
+			r.sync()
+			r.putPod("ambient", nil)
+			r.sync()
+			r.expectState(agentapi.Captured)
+			r.expectGaps(want...)
+		})
+	}
+}

@@ -27,7 +27,7 @@ type outcome struct {
 	// annotationRefused says that the problem is the API server's refusal of our annotation.
 	annotationRefused bool
 	fromRecord        bool
-	// staleLabels says that the plan rests on a cache that may lack a change of labels.
+	// staleLabels says that the pod is outside the mesh by a cache that may lack a change of labels.
 	staleLabels bool
 	// running says that the pod has a sandbox, or by the kubelet's account must have one.
 	running bool
@@ -78,8 +78,13 @@ func (r *reconciler) publish(p *pod, current *pass) {
 	if step.State == "" {
 		return
 	}
+	running := facts.Sandbox != nil || len(p.obj.IPs()) > 0 && !p.obj.Finished() && p.slot.EndedAt().IsZero()
 	if step.State == agentapi.Outside {
 		p.capture.wasUnenrolled = true
+		if running && !r.cache.Connected() {
+			// A label may have put the pod into the mesh since the agent was cut off.
+			r.confirmOutside(p)
+		}
 	}
 	r.annotate(p, step.Annotation)
 	if facts.Sandbox != nil || step.State == agentapi.Outside && facts.Pod.HasAddress {
@@ -95,8 +100,8 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		transient:         step.Transient,
 		annotationRefused: facts.Pod.AnnotationErr != nil && errors.Is(step.Problem, facts.Pod.AnnotationErr),
 		fromRecord:        p.fromRecord,
-		staleLabels:       p.capture.startedOnStaleLabels || !r.cache.Connected(),
-		running:           facts.Sandbox != nil || len(p.obj.IPs()) > 0 && !p.obj.Finished() && p.slot.EndedAt().IsZero(),
+		staleLabels:       p.capture.startedOnStaleLabels,
+		running:           running,
 		heldBack:          current.newSandbox && step.Refuse,
 		ztunnelOutage:     isZtunnelOutage(p, facts),
 		contested:         p.capture.limiter.Contested(time.Now()),
