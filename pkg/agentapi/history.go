@@ -20,7 +20,7 @@ type History struct {
 	RulesOnlyUntil time.Time `json:"rulesOnlyUntil,omitzero"`
 	// Absences are the times after Since when no agent was watching.
 	Absences []Span `json:"absences,omitempty"`
-	// Restarts are the times within those at which the node booted or was made anew. It was off for a time before each.
+	// Restarts are the times, in order, at which the node booted or was made anew. It was off for a time before each.
 	Restarts []time.Time `json:"restarts,omitempty"`
 	// Dropped spans the pods whose gaps or exemptions were dropped to keep within the size limit. It is not covered.
 	Dropped Span `json:"dropped,omitzero"`

@@ -159,14 +159,15 @@ func (o *omissions) addMiddle(src source, end time.Time) {
 	for _, absence := range src.Absences {
 		from, until := absence.From, cmp.Or(absence.Until, end)
 		length := until.Sub(from)
+		why, since := "no agent watched for "+Seconds(length.Seconds()), ""
 		for _, restart := range src.Restarts {
 			// For the first part of that time the node was off, or had yet to be made under the name of an earlier one.
 			if restart.After(from) && !restart.After(until) {
-				length = min(length, until.Sub(restart))
+				length = until.Sub(restart)
+				since = ", of which " + Seconds(length.Seconds()) + " came after the node's start"
 			}
 		}
-		why := "no agent watched for " + Seconds(length.Seconds())
-		o.add(Omission{From: from, Until: until, Why: why, Fails: length > longestRestart})
+		o.add(Omission{From: from, Until: until, Why: why + since, Fails: length > longestRestart})
 	}
 	rulesOnlyUntil := src.RulesOnlyUntil
 	if src.Until.IsZero() {

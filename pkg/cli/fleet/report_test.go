@@ -89,7 +89,7 @@ func TestWhatFailsAReportAndWhatIsOnlyNamed(t *testing.T) {
 		"joined, no agent":    {func(_ world, h *history) { h.NodeCreated, h.Since = hour(12), hour(13) }, 1, "begins after"},
 		"a name used again": {func(_ world, h *history) {
 			h.Restarts, h.Absences = []time.Time{hour(13)}, []agentapi.Span{hours(11, 13.01)}
-		}, 0, "for 36s"},
+		}, 0, "for 2h0m36s, of which 36s"},
 		"gone":            {stored(history{Node: "z", Since: noon, Until: hour(15)}), 0, "z 2026-01-03T03:00:00Z - no"},
 		"gone before":     {stored(history{Node: "z", Since: noon, Until: hour(5)}), 0, "!gone"},
 		"gone with a gap": {stored(history{Node: "z", Since: noon, Until: hour(15), Pods: leaky}), 1, "shop/old left"},
