@@ -49,7 +49,7 @@ type NamespaceRecord struct {
 type source struct {
 	// History is empty but for the node's name if there is none.
 	agentapi.History
-	// stored says that it is from the API server, so that it knows nothing after Until.
+	// stored says that it is from the API server. It then knows nothing after Until, and all of its pods have ended.
 	stored bool
 	// gone says that the node has left the cluster, though another may have its name now.
 	gone bool
@@ -145,9 +145,6 @@ func (r *reporter) addPods(src source, expected []*Pod) map[string]bool {
 		byUID[pod.UID] = pod
 	}
 	for _, pod := range src.Pods {
-		if src.stored {
-			pod.Left = cmp.Or(pod.Left, src.end())
-		}
 		summary, running := PodSummary{PodStatus: pod.PodStatus}, byUID[pod.UID]
 		if running != nil && len(pod.Intervals) == 0 && src.period.endsBefore(running.Created) {
 			continue
@@ -156,7 +153,7 @@ func (r *reporter) addPods(src source, expected []*Pod) map[string]bool {
 			summary = compareWithAPI(r.snapshot, running, pod.PodStatus)
 			pod.PodStatus = summary.PodStatus
 		}
-		present[pod.UID] = present[pod.UID] || pod.Left.IsZero() && pod.Mode != mesh.None
+		present[pod.UID] = pod.Left.IsZero() && pod.Mode != mesh.None
 		if !r.Scope.Has(pod.Namespace) || !src.period.overlaps(start(pod), pod.Left) {
 			continue
 		}

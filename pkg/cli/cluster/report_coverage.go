@@ -97,9 +97,6 @@ func coverage(src source, hasFaults bool) Coverage {
 		}
 	}
 	for _, outage := range src.Outages {
-		if src.stored {
-			outage.Until = cmp.Or(outage.Until, end)
-		}
 		if period.overlaps(outage.From, outage.Until) {
 			node.Outages = append(node.Outages, Outage{outage, max(cmp.Or(outage.Until, end).Sub(outage.From), 0).Seconds()})
 		}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -36,7 +37,12 @@ func podWith(name string, span agentapi.Span, condition agentapi.Condition) agen
 	return pod
 }
 
+// store ends each pod, as an agent does in the history that it stores.
 func (w world) store(history agentapi.History) {
+	history.Pods = slices.Clone(history.Pods)
+	for i := range history.Pods {
+		history.Pods[i].Left = history.Until
+	}
 	object, err := nodehistory.New(history)
 	if err != nil {
 		w.t.Fatal(err)

@@ -45,7 +45,7 @@ type file struct {
 
 func (l *Log) reset(now time.Time) {
 	l.id, l.mergedID = rand.Text(), ""
-	l.past = agentapi.History{Node: l.past.Node, NodeCreated: l.past.NodeCreated, NotStored: l.past.NotStored, Since: now}
+	l.past = agentapi.History{Node: l.past.Node, NotStored: l.past.NotStored, Since: now}
 	l.running, l.outsideAt = map[string]*agentapi.PodHistory{}, map[string]time.Time{}
 	l.loaded, l.checked = now, map[string]bool{}
 	l.unsaved, l.predecessor, l.beats, l.clock = true, time.Time{}, []time.Time{now}, now
