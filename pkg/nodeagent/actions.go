@@ -133,7 +133,7 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 	}
 	// Somebody may have changed the rules since the write, so the time before it is the last one that is sure.
 	p.capture.verifiedAt, p.capture.failedWrite = current.timing.began, nil
-	p.capture.wasUnenrolled, p.capture.startedOnStaleLabels = false, false
+	p.capture.wasUnenrolled, p.capture.outsideOnStaleLabels = false, false
 	return drift, nil
 }
 
@@ -144,7 +144,7 @@ func knownBeforeWrite(ctx context.Context, p *pod, capture rules.Capture) decide
 	box := p.slot.Current()
 	known := decide.Written{
 		Enrolled:      box.Enrolled(),
-		WasUnenrolled: (p.capture.wasUnenrolled || box.FromRuntime()) && !p.capture.startedOnStaleLabels,
+		WasUnenrolled: (p.capture.wasUnenrolled || box.FromRuntime()) && !p.capture.outsideOnStaleLabels,
 		SamePlan:      box.IsEnrolledWith(capture),
 		Verified:      !p.capture.verifiedAt.IsZero(),
 	}

@@ -246,7 +246,7 @@ func (r *reconciler) addSandbox(ctx context.Context, p *pod, req *request, curre
 		return err
 	}
 	r.noteSandboxChange(ctx, p, change)
-	p.capture.startedOnStaleLabels = current.plan.Mode == mesh.None && !r.cache.Connected()
+	p.capture.outsideOnStaleLabels = current.plan.Mode == mesh.None && !r.cache.Connected()
 	current.newSandbox = true
 	r.converge(ctx, p, current)
 	return nil

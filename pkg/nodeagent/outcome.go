@@ -88,7 +88,7 @@ func (r *reconciler) publish(p *pod, current *pass) {
 	}
 	r.annotate(p, step.Annotation)
 	if facts.Sandbox != nil || step.State == agentapi.Outside && facts.Pod.HasAddress {
-		p.accountedFor = !p.capture.startedOnStaleLabels
+		p.accountedFor = !p.capture.outsideOnStaleLabels
 	}
 
 	now := &outcome{
@@ -100,7 +100,7 @@ func (r *reconciler) publish(p *pod, current *pass) {
 		transient:         step.Transient,
 		annotationRefused: facts.Pod.AnnotationErr != nil && errors.Is(step.Problem, facts.Pod.AnnotationErr),
 		fromRecord:        p.fromRecord,
-		staleLabels:       p.capture.startedOnStaleLabels,
+		staleLabels:       p.capture.outsideOnStaleLabels,
 		running:           running,
 		heldBack:          current.newSandbox && step.Refuse,
 		ztunnelOutage:     isZtunnelOutage(p, facts),

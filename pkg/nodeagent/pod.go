@@ -70,8 +70,8 @@ type captureState struct {
 	failedWrite *decide.Written
 	// wasUnenrolled says that the pod was not selected for the mesh, so missing rules are not a fault.
 	wasUnenrolled bool
-	// startedOnStaleLabels says that it started outside the mesh by a cache that has not caught up since.
-	startedOnStaleLabels bool
+	// outsideOnStaleLabels says that it has run outside the mesh by a cache that has not caught up since.
+	outsideOnStaleLabels bool
 	// offeredAt is when ztunnel was first offered the sandbox, and wasServed says that ztunnel has taken it once.
 	offeredAt time.Time
 	wasServed bool

@@ -203,7 +203,7 @@ func (r *reconciler) forget(ctx context.Context, p *pod) {
 
 // converge takes the steps that decide.Next asks for, until there is none left.
 func (r *reconciler) converge(ctx context.Context, p *pod, current *pass) {
-	if p.capture.startedOnStaleLabels && current.plan.Mode == mesh.None {
+	if p.capture.outsideOnStaleLabels && current.plan.Mode == mesh.None {
 		r.confirmOutside(p)
 	}
 	r.gatherFacts(p, &current.facts)
@@ -227,8 +227,8 @@ func (r *reconciler) converge(ctx context.Context, p *pod, current *pass) {
 // confirmOutside keeps syncing until the cache has caught up. If the pod joins the mesh before that, it
 // has run uncaptured for a time that nobody knows, and that is a gap.
 func (r *reconciler) confirmOutside(p *pod) {
-	p.capture.startedOnStaleLabels = !r.cache.Fresh()
-	if p.capture.startedOnStaleLabels {
+	p.capture.outsideOnStaleLabels = !r.cache.Fresh()
+	if p.capture.outsideOnStaleLabels {
 		r.queue.wakeAfter(p.uid, time.Second)
 	}
 }

@@ -11,7 +11,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  # The policy in history.yaml narrows create and update to the record of what was pruned.
+  # The policy in history.yaml narrows create and update to the record of what was pruned, and to a history's metadata.
   - {apiGroups: [cni.istio.io], resources: [nodehistories], verbs: [list, create, update, delete]}
   {{- if eq $v.platform "openshift" }}
   - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [nonroot-v2], verbs: [use]}
