@@ -46,6 +46,9 @@ func (r *reconciler) isSettled(uid string) bool {
 		return false
 	case p.slot.OwesRecord():
 		return false
+	case last.status.State == agentapi.Outside && !r.cache.Connected():
+		// It may have been labelled into the mesh, and only a sync notes that its labels are stale.
+		return false
 	case box == nil:
 		// A mesh pod with an address may have a sandbox that nobody announced.
 		return last.status.Mode == mesh.None || len(p.obj.IPs()) == 0 || p.obj.Finished()

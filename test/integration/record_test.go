@@ -111,3 +111,25 @@ func TestAPodThatJoinsDuringARestartHasNoGapFromBeforeIt(t *testing.T) {
 	Must(t, Expect(lastGood.After(began) && lastGood.Before(labelled),
 		"it was outside from %v to %v, and its gap may have begun at %v", began, labelled, lastGood))
 }
+
+func TestARunningPodThatJoinsInAnOutageHasAGap(t *testing.T) {
+	n := newNode(t)
+	agent, z := n.StartAgent(), n.StartZtunnel()
+	joins, joinsLater := plainPod(n), plainPod(n)
+	cached(t, joins, joinsLater)
+	Must(t, errors.Join(joins.Add().Run().Is(Free), joinsLater.Add().Run().Is(Free)))
+	time.Sleep(watchLag)
+	n.CutAPI()
+	Eventually(t, soon, hasMetric(agent, "istio_cni_api_connected", 0))
+	n.Label(joins.Namespace, true)
+	// Only the sweep, which comes every 8 s, syncs a pod that gives no event.
+	time.Sleep(9 * time.Second)
+
+	n.RestoreAPI()
+	Eventually(t, afterSweep, enrolled(joins, z))
+	Eventually(t, soon, hasGaps(agent, joins, agentapi.GapMissed))
+	time.Sleep(2 * watchLag)
+	n.Label(joinsLater.Namespace, true)
+	Eventually(t, soon, enrolled(joinsLater, z))
+	Must(t, hasGaps(agent, joinsLater)())
+}
