@@ -68,6 +68,10 @@ func TestChartAddsNoTaintThatWouldHoldBackThePrimaryCNI(t *testing.T) {
 	Must(t, chartWith("", "!"+policy, "!startup-taint-image", "off them: "+n.System+"/primary.").check(install("")))
 	Must(t, contains(install(",untaintNode=true"), policy))
 
+	// The operator defaults to Equal, and the taint of a node that is not ready has no value.
+	tolerate(Object{"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"})
+	Must(t, chartWith("", "!"+policy).check(install("")))
+
 	tolerate(Object{"effect": "NoSchedule", "operator": "Exists"})
 	Must(t, chartWith("", policy, "!Check your values").check(install("")))
 }

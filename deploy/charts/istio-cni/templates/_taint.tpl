@@ -44,12 +44,12 @@ that is not ready, as a primary CNI is. Without a cluster, as in `helm template`
 {{- $keys := . }}
 {{- range (lookup "apps/v1" "DaemonSet" "" "").items }}
   {{- $pod := .spec.template.spec }}
-  {{- $early := include "istio-cni.tolerates" (list $pod.tolerations "node.kubernetes.io/not-ready") }}
+  {{- $early := include "istio-cni.tolerates" (list $pod.tolerations "node.kubernetes.io/not-ready" "") }}
   {{- $needed := and $pod.hostNetwork (or $early (eq .metadata.name "kube-proxy")) }}
   {{- $forWindows := eq (dig "nodeSelector" "kubernetes.io/os" "" $pod) "windows" }}
   {{- $blocked := false }}
   {{- range $keys }}
-    {{- $blocked = or $blocked (not (include "istio-cni.tolerates" (list $pod.tolerations .))) }}
+    {{- $blocked = or $blocked (not (include "istio-cni.tolerates" (list $pod.tolerations . "awaiting-istio-cni"))) }}
   {{- end }}
   {{- if and $needed $blocked (not $forWindows) (not (hasPrefix "istio-cni-" .metadata.name)) }}
     {{- printf "%s/%s " .metadata.namespace .metadata.name }}
@@ -57,13 +57,15 @@ that is not ready, as a primary CNI is. Without a cluster, as in `helm template`
 {{- end }}
 {{- end }}
 
-{{/* Takes tolerations and a key. It is not empty if they tolerate that key's NoSchedule taint, whatever its value. */}}
+{{/* Takes tolerations, a key, and a value or "*" for any. It is not empty if they tolerate that NoSchedule taint. */}}
 {{- define "istio-cni.tolerates" -}}
-{{- $key := last . }}
+{{- $key := index . 1 }}
+{{- $value := last . }}
 {{- range first . | default list }}
   {{- $hasKey := has (.key | default "") (list "" $key) }}
   {{- $hasEffect := has (.effect | default "") (list "" "NoSchedule") }}
-  {{- if and $hasKey $hasEffect (eq (toString .operator) "Exists") }}true{{ end }}
+  {{- $hasValue := or (eq (toString .operator) "Exists") (eq (.value | default "" | toString) $value) }}
+  {{- if and $hasKey $hasEffect $hasValue }}true{{ end }}
 {{- end }}
 {{- end }}
 
@@ -72,7 +74,7 @@ that is not ready, as a primary CNI is. Without a cluster, as in `helm template`
 {{- $tolerations := (include "istio-cni.values" . | fromYaml).tolerations | default list }}
 {{- $taint := include "istio-cni.taint" . | fromYaml }}
 {{- range $taint.keys }}
-  {{- if and $taint.removes (not (include "istio-cni.tolerates" (list $tolerations .))) }}
+  {{- if and $taint.removes (not (include "istio-cni.tolerates" (list $tolerations . "*"))) }}
     {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
   {{- end }}
 {{- end }}
