@@ -79,30 +79,46 @@ func (d *daemonSetWatch) installHost() install.Host {
 	return install.Host{Err: errors.New("the node has not been read yet")}
 }
 
-// awaitLastingAnswer reads the DaemonSet until the answer holds, for at most two thirds of the grace period.
-// The error is that of the last read.
-func (d *daemonSetWatch) awaitLastingAnswer(ctx context.Context) error {
-	deadline := time.Now().Add(min(d.gracePeriod()*2/3, longestAsk))
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+// awaitLastingAnswer reads the DaemonSet until the answer holds, for at most two thirds of the grace period. If time
+// runs out, a refusal counts only if refusals have filled half of that time. The error says why no answer counts.
+func (d *daemonSetWatch) awaitLastingAnswer(ctx context.Context) (err error) {
+	patience := min(d.gracePeriod()*2/3, longestAsk)
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	var refusedSince time.Time
-	for {
-		wasUnreadable, askedAt := d.exit.Now.State == decide.Unreadable, time.Now()
-		err := d.readDaemonSet(ctx)
-		state := d.exit.Now.State
+	// refusal is the last of an unbroken run of refusals, and refusedSince is when the present reason for them began.
+	var refusal decide.DaemonSet
+	var runBegan, refusedSince time.Time
+	var runLasted time.Duration
+	for ; ctx.Err() == nil; sleep(ctx, askPause) {
+		askedAt := time.Now()
+		err = d.readDaemonSet(ctx)
+		now := d.exit.Now
 		switch {
-		case !state.IsRefusal():
-			refusedSince = time.Time{}
-		case refusedSince.IsZero() || wasUnreadable && state != decide.Unreadable:
+		case err != nil && ctx.Err() != nil && now.State != decide.RunsHere:
+			// A read that the deadline cut short says nothing.
+			continue
+		case !now.State.IsRefusal() && err == nil:
+			return nil
+		case !now.State.IsRefusal():
+			refusal, runLasted = decide.DaemonSet{}, 0
+			continue
+		case !refusal.State.IsRefusal():
+			runBegan, refusedSince = askedAt, askedAt
+		case refusal.State == decide.Unreadable && now.State != decide.Unreadable:
 			refusedSince = askedAt
 		}
-		holds := err == nil && (!state.IsRefusal() || time.Since(refusedSince) >= refusalHolds)
-		// A read that the deadline cut short would wipe out the answer before it.
-		if holds || ctx.Err() != nil || time.Until(deadline) < 3*askPause {
-			return err
+		refusal, runLasted = now, time.Since(runBegan)
+		if err == nil && time.Since(refusedSince) >= refusalHolds {
+			return nil
 		}
-		time.Sleep(askPause)
 	}
+	switch {
+	case runLasted >= patience/2:
+		d.exit.Now, err = refusal, nil
+	case d.exit.Now.State.IsRefusal():
+		d.exit.Now, err = decide.DaemonSet{State: decide.Unreachable}, errors.New("a refusal has not lasted")
+	}
+	return err
 }
 
 func (d *daemonSetWatch) ownPod() *kube.Pod { return d.cache.PodNamed(d.set.Namespace, d.set.PodName) }
