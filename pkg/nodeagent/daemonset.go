@@ -1,6 +1,7 @@
 package nodeagent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -30,7 +31,7 @@ const (
 	// refusalHolds is how long a refusal must last. It leaves time to uninstall within leastGrace.
 	refusalHolds = 3 * time.Second
 	// deletionLag is how long an uninstall on a large cluster takes to delete all of the DaemonSet's pods.
-	deletionLag = 5 * time.Minute
+	deletionLag = 10 * time.Minute
 )
 
 // A daemonSetWatch holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
@@ -46,6 +47,8 @@ type daemonSetWatch struct {
 	exit decide.ExitFacts
 	// couldRead says that the agent's role has once let it read the DaemonSet.
 	couldRead bool
+	// tokenDied is when the server began to refuse the agent's token. It is zero while the token works.
+	tokenDied time.Time
 }
 
 // poll reads everything once, and returns when to do so again. At the signal the API server may be away.
@@ -142,18 +145,24 @@ func (d *daemonSetWatch) readDaemonSet(ctx context.Context) (err error) {
 			f.Now.State = decide.Unreadable
 		}
 	}
-	if state := f.Now.State; state != decide.Unreachable && !state.IsRefusal() {
-		f.Earlier, d.couldRead = f.Now, true
+	switch state := f.Now.State; {
+	case state == decide.TokenRefused:
+		d.tokenDied = cmp.Or(d.tokenDied, time.Now())
+	case state.IsRefusal():
+		d.tokenDied = time.Time{}
+	case state != decide.Unreachable:
+		f.Earlier, d.couldRead, d.tokenDied = f.Now, true, time.Time{}
 	}
 	if ownPod != nil {
 		d.learnOwnImage(ctx, ownPod)
 		f.OwnPod = decide.NotTerminating
 	}
 
-	// The pod is checked last, so that its deletion has had the longest to arrive. If the watch has just died with
-	// the token, the deletion is taken to have come after that.
+	// The pod is checked last, so that its deletion has had the longest to arrive. A deletion long after the token's
+	// death is no part of an uninstall: somebody restarts an agent whose service account was made anew.
+	isLate := !d.tokenDied.IsZero() && time.Since(d.tokenDied) >= deletionLag
 	switch pod := d.ownPod(); {
-	case pod != nil && (pod.DeletionTimestamp != nil && d.cache.Connected() || d.cache.TokenDiedWithin(deletionLag)):
+	case pod != nil && pod.DeletionTimestamp != nil && d.cache.Connected() && !isLate:
 		f.OwnPod = decide.Terminating
 	case f.OwnPod == decide.Terminating:
 		f.OwnPod = decide.NotTerminating

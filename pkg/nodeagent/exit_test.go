@@ -1,10 +1,13 @@
 package nodeagent
 
 import (
+	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
+	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -12,9 +15,22 @@ import (
 	"k8s.io/client-go/rest"
 
 	"istio-cni/pkg/nodeagent/decide"
+	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
 	"istio-cni/pkg/settings"
 )
+
+// watchOver takes a server that needs no network, so that a test can run on synctest's clock.
+func watchOver(t *testing.T, server http.RoundTripper) *daemonSetWatch {
+	api, err := kube.New(&rest.Config{Host: "http://api", Transport: server}, "node")
+	must(t, err)
+	return &daemonSetWatch{
+		api:     api,
+		cache:   api.NewCache(slog.New(slog.DiscardHandler), nil, func(string, kube.Change) {}),
+		set:     &settings.Settings{Namespace: "istio-system", PodName: "own"},
+		history: new(history.Log),
+	}
+}
 
 // A scriptedServer gives each request the status and the delay that are due at its time since the signal.
 type scriptedServer struct {
@@ -30,7 +46,7 @@ func (s scriptedServer) RoundTrip(req *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: status, Body: io.NopCloser(strings.NewReader("{}"))}, nil
 }
 
-// The agent has not seen its pod's deletion, so it has 3.3 s to ask. The test runs on synctest's clock.
+// The agent has not seen its pod's deletion, so it has 3.3 s to ask.
 func TestWhichRefusalCountsWhenTimeRunsOut(t *testing.T) {
 	type answer struct {
 		status int
@@ -58,18 +74,86 @@ func TestWhichRefusalCountsWhenTimeRunsOut(t *testing.T) {
 					}
 					return c.then.status, c.then.delay
 				}}
-				api, err := kube.New(&rest.Config{Host: "http://api", Transport: server}, "node")
-				must(t, err)
-				d := &daemonSetWatch{
-					api: api, cache: api.NewCache(slog.New(slog.DiscardHandler), nil, nil), couldRead: true,
-					set:  &settings.Settings{Namespace: "istio-system"},
-					exit: decide.ExitFacts{Earlier: decide.DaemonSet{State: decide.RunsHere}},
-				}
+				d := watchOver(t, server)
+				d.couldRead, d.exit.Earlier.State = true, decide.RunsHere
 				_ = d.awaitLastingAnswer(t.Context())
 				if got, why := decide.Exit(d.exit); got != c.want {
 					t.Errorf("got %d because %s, want %d", got, why, c.want)
 				}
 			})
 		})
+	}
+}
+
+// An inMemoryServer has the agent's pod, and ends each watch at its timeout, as the API server does.
+type inMemoryServer struct {
+	tokenIsDead atomic.Bool
+	// deleted is closed when the agent's pod is deleted.
+	deleted chan struct{}
+}
+
+func (s *inMemoryServer) RoundTrip(req *http.Request) (*http.Response, error) {
+	const pod = `{"metadata": {"namespace": "istio-system", "name": "own", "uid": "own", "resourceVersion": "%d"%s}}`
+	hasPods := req.URL.Path == "/api/v1/pods"
+	status, body := http.StatusOK, `{"metadata": {"resourceVersion": "1"}}`
+	switch {
+	case s.tokenIsDead.Load():
+		status = http.StatusUnauthorized
+	case req.FormValue("watch") == "true":
+		seconds, _ := strconv.Atoi(req.FormValue("timeoutSeconds"))
+		timeout, deleted := time.After(time.Duration(seconds)*time.Second), s.deleted
+		if !hasPods {
+			deleted = nil
+		}
+		stream, events := io.Pipe()
+		go func() {
+			defer func() { _ = events.CloseWithError(req.Context().Err()) }()
+			for {
+				select {
+				case <-time.After(time.Minute):
+					_, _ = fmt.Fprint(events, `{"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "1"}}}`)
+				case <-deleted:
+					deleted = nil
+					deletion := `, "deletionTimestamp": "2000-01-01T00:00:00Z"`
+					_, _ = fmt.Fprintf(events, `{"type": "MODIFIED", "object": `+pod+`}`, 2, deletion)
+				case <-timeout:
+					return
+				case <-req.Context().Done():
+					return
+				}
+			}
+		}()
+		return &http.Response{StatusCode: status, Body: stream}, nil
+	case hasPods:
+		body = fmt.Sprintf(`{"metadata": {"resourceVersion": "1"}, "items": [`+pod+`]}`, 1, "")
+	}
+	return &http.Response{StatusCode: status, Body: io.NopCloser(strings.NewReader(body))}, nil
+}
+
+// A node that shuts down deletes no pod, and a restart long after the service account was made anew is no uninstall.
+func TestADeadTokenUninstallsOnlyIfThePodIsDeletedSoonAfter(t *testing.T) {
+	for _, isDeleted := range []bool{false, true} {
+		for minutes := range time.Duration(20) {
+			synctest.Test(t, func(t *testing.T) {
+				server := &inMemoryServer{deleted: make(chan struct{})}
+				d := watchOver(t, server)
+				go d.cache.Run(t.Context())
+				<-d.cache.Listed()
+				time.Sleep(d.poll(t.Context()))
+				server.tokenIsDead.Store(true)
+				for range minutes {
+					time.Sleep(d.poll(t.Context()))
+				}
+				if isDeleted {
+					close(server.deleted)
+				}
+				synctest.Wait()
+				_ = d.awaitLastingAnswer(t.Context())
+				departure, why := decide.Exit(d.exit)
+				if (departure == decide.Uninstall) != (isDeleted && minutes*time.Minute < deletionLag) {
+					t.Errorf("after %d minutes, with the pod deleted: %t, got %d because %s", minutes, isDeleted, departure, why)
+				}
+			})
+		}
 	}
 }

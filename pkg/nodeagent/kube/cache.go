@@ -138,12 +138,6 @@ func (k *Cache) Covers(t time.Time) bool {
 // Busy is the Client's.
 func (k *Cache) Busy() bool { return k.client.Busy() }
 
-// TokenDiedWithin reports that the watch of pods has ended that recently, and only because our token had died.
-func (k *Cache) TokenDiedWithin(limit time.Duration) bool {
-	died := k.pods.tokenDied.Load()
-	return died != nil && time.Since(*died) < limit
-}
-
 // Refresh reads a pod and its namespace from the API server into the cache.
 func (k *Cache) Refresh(ctx context.Context, namespace, name string) error {
 	var reading sync.WaitGroup

@@ -3,11 +3,9 @@ package kube
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"io"
 	"log/slog"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,10 +20,11 @@ import (
 
 const (
 	listTimeout = 2 * time.Minute
-	// watchTimeout is longer than any that the reflector asks the server for.
-	watchTimeout = 11 * time.Minute
-	// clockSlack allows for a server whose clock runs faster than ours.
-	clockSlack = 500 * time.Millisecond
+	// watchSeconds is a year. The server checks a token only when a watch opens, so a watch that is never renewed
+	// sees an uninstall delete the agent's pod, however long after the service account that is.
+	watchSeconds = 365 * 24 * 60 * 60
+	// longestSilence ends a watch that is stuck. A sound one has a bookmark about once a minute.
+	longestSilence = 11 * time.Minute
 )
 
 // A feed lists and watches one resource for client-go's reflector. It decodes one object at a time
@@ -38,9 +37,6 @@ type feed[T object] struct {
 	// decode returns the trimmed object, and what it could read of it if there is an error.
 	decode func([]byte) (T, error)
 	store  *store[T]
-
-	// tokenDied is when the server refused to renew a watch that had missed nothing. It is nil while a watch is open.
-	tokenDied atomic.Pointer[time.Time]
 }
 
 // run keeps the store current until ctx is done.
@@ -133,33 +129,31 @@ func (f *feed[T]) readItems(decoder *json.Decoder) (items []runtime.Object, err 
 	return items, err
 }
 
-// watch resumes only after a watch that has run for its whole time. Otherwise it has the reflector list afresh:
-// etcd may have been restored meanwhile, and a watch from a version that is yet to come stays silent.
+// watch never resumes where another has ended, and has the reflector list afresh: etcd may have been restored
+// meanwhile, and a watch from a version that is yet to come stays silent.
 func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	if f.store.mustList() {
 		return nil, apierrors.NewResourceExpired("the connection was lost")
 	}
-	ctx, cancel := context.WithTimeout(ctx, watchTimeout)
-	options.Watch = true
-	due := time.Now().Add(time.Duration(*options.TimeoutSeconds)*time.Second - clockSlack)
+	ctx, cancel := context.WithCancel(ctx)
+	silence := time.AfterFunc(longestSilence, cancel)
+	end := func(lost bool) {
+		f.store.watchClosed(lost)
+		silence.Stop()
+		cancel()
+	}
+	options.Watch, options.TimeoutSeconds = true, new(int64(watchSeconds))
 	body, err := f.open(ctx, options)
 	if err != nil {
-		cancel()
-		if apierrors.IsUnauthorized(err) {
-			f.tokenDied.Store(new(time.Now()))
-		}
 		// A list would only add to the load of a busy server.
-		f.store.watchClosed(!apierrors.IsTooManyRequests(err))
+		end(!apierrors.IsTooManyRequests(err))
 		return nil, err
 	}
 	f.store.watchOpened()
-	f.tokenDied.Store(nil)
-	stream := &events[T]{feed: f, decoder: json.NewDecoder(body)}
-	stream.stop = func() {
-		f.store.watchClosed(!stream.endedCleanly.Load() || time.Now().Before(due))
-		cancel()
+	stream := &events[T]{feed: f, decoder: json.NewDecoder(body), silence: silence, stop: func() {
+		end(true)
 		_ = body.Close()
-	}
+	}}
 	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, "GET", "ClientWatchDecoding")
 	return watch.NewStreamWatcher(stream, reporter), nil
 }
@@ -168,9 +162,8 @@ func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.
 type events[T object] struct {
 	feed    *feed[T]
 	decoder *json.Decoder
+	silence *time.Timer
 	stop    func()
-	// endedCleanly says that the server has ended the stream.
-	endedCleanly atomic.Bool
 }
 
 func (e *events[T]) Close() { e.stop() }
@@ -181,9 +174,9 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 		Object json.RawMessage
 	}
 	if err := e.decoder.Decode(&event); err != nil {
-		e.endedCleanly.Store(errors.Is(err, io.EOF))
 		return "", nil, err
 	}
+	e.silence.Reset(longestSilence)
 	if event.Type == watch.Error {
 		var status metav1.Status
 		return event.Type, &status, json.Unmarshal(event.Object, &status)

@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net/http"
 	"net/netip"
@@ -10,10 +11,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 
 	"istio-cni/pkg/nodeagent/decide"
@@ -153,27 +156,44 @@ func TestAfterALostConnectionLowerVersionsCount(t *testing.T) {
 	}
 }
 
-func TestOnlyAWatchThatHasRunItsTimeIsResumed(t *testing.T) {
-	for name, cut := range map[string]bool{"it ran its time": false, "it was cut": true} {
-		t.Run(name, func(t *testing.T) {
-			server, client := connect(t)
-			cache := client.NewCache(quiet, nil, func(string, Change) {})
-			options := metav1.ListOptions{TimeoutSeconds: new(int64(2))}
-			first, err := cache.pods.watch(t.Context(), options)
-			if err != nil {
-				t.Fatal(err)
-			}
-			server.BreakWatches(cut)
-			<-first.ResultChan()
+// A quietServer opens each watch, and sends a bookmark each minute for as long as it is told to.
+type quietServer struct{ bookmarks int }
 
-			server.AnswerReads(http.StatusUnauthorized)
-			_, err = cache.pods.watch(t.Context(), options)
-			// A cut watch may have missed a deletion while the token was still good.
-			if apierrors.IsResourceExpired(err) != cut || cache.TokenDiedWithin(time.Minute) == cut {
-				t.Errorf("the next watch gives %v", err)
+func (s quietServer) RoundTrip(req *http.Request) (*http.Response, error) {
+	stream, events := io.Pipe()
+	context.AfterFunc(req.Context(), func() { _ = events.Close() })
+	go func() {
+		for range s.bookmarks {
+			time.Sleep(time.Minute)
+			_, _ = io.WriteString(events, `{"type": "BOOKMARK", "object": {}}`)
+		}
+	}()
+	return &http.Response{StatusCode: http.StatusOK, Body: stream}, nil
+}
+
+func TestAWatchLastsUntilItFallsSilentAndIsNotResumed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client, err := New(&rest.Config{Host: "http://api", Transport: quietServer{bookmarks: 60}}, "node")
+		if err != nil {
+			t.Fatal(err)
+		}
+		pods, began := client.NewCache(quiet, nil, nil).pods, time.Now()
+		first, err := pods.watch(t.Context(), metav1.ListOptions{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		for event := range first.ResultChan() {
+			if event.Type != watch.Bookmark {
+				t.Errorf("the watch gives %+v", event)
 			}
-		})
-	}
+		}
+		if lasted := time.Since(began); lasted != time.Hour+longestSilence {
+			t.Errorf("the watch has lasted %v", lasted)
+		}
+		if _, err := pods.watch(t.Context(), metav1.ListOptions{}); !apierrors.IsResourceExpired(err) {
+			t.Errorf("the next watch gives %v", err)
+		}
+	})
 }
 
 func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {
