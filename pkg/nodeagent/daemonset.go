@@ -42,6 +42,8 @@ type daemonSetWatch struct {
 	set     *settings.Settings
 	history *history.Log
 	host    atomic.Pointer[install.Host]
+	// tainted has room for one signal, that a poll has found a start-up taint.
+	tainted chan struct{}
 
 	// The rest belongs to the polling goroutine, and after that has stopped to the exit.
 	exit decide.ExitFacts
@@ -55,11 +57,17 @@ type daemonSetWatch struct {
 func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
-	daemonSetErr := d.readDaemonSet(ctx)
 	node, nodeErr := d.api.Node(ctx)
 	if nodeErr == nil {
 		d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
 	}
+	if nodeErr == nil && node.HasTaint(settings.StartupTaints(d.set.UntaintKey)) {
+		select {
+		case d.tainted <- struct{}{}:
+		default:
+		}
+	}
+	daemonSetErr := d.readDaemonSetFor(ctx, node)
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
 		d.host.Store(&install.Host{
 			Runtime:        node.Status.NodeInfo.ContainerRuntimeVersion,
@@ -135,9 +143,14 @@ func (d *daemonSetWatch) gracePeriod() time.Duration {
 }
 
 // readDaemonSet brings the exit's facts up to date. The error says why they are incomplete.
-func (d *daemonSetWatch) readDaemonSet(ctx context.Context) (err error) {
+func (d *daemonSetWatch) readDaemonSet(ctx context.Context) error {
+	return d.readDaemonSetFor(ctx, nil)
+}
+
+// readDaemonSetFor takes the node as it has just been read, or nil.
+func (d *daemonSetWatch) readDaemonSetFor(ctx context.Context, node *kube.Node) (err error) {
 	f, ownPod := &d.exit, d.ownPod()
-	f.Now, err = d.api.DaemonSet(ctx, d.set.Namespace, agentapi.DaemonSetName)
+	f.Now, err = d.api.DaemonSet(ctx, d.set.Namespace, agentapi.DaemonSetName, node)
 	if f.Now.State == decide.Forbidden && !d.couldRead {
 		// A permission that the agent never had is no evidence, but the loss of the one behind its cache is.
 		var hasRole bool

@@ -12,8 +12,6 @@ import (
 const (
 	readinessPoll = 200 * time.Millisecond
 	untaintRetry  = 2 * time.Second
-	// untaintResync is for a taint that comes back, as it does when the kubelet registers the node again.
-	untaintResync = 30 * time.Second
 	// untaintPatience gives istiod time to remove Istio's taint, and a new role time to take effect.
 	untaintPatience = 20 * time.Second
 )
@@ -23,13 +21,13 @@ const (
 func (l *lifecycle) untaint(ctx context.Context) {
 	keys := settings.StartupTaints(l.set.UntaintKey)
 	var failingSince time.Time
-	var warned, mayPatch bool
+	var warned bool
 	for pause := time.Duration(0); sleep(ctx, pause); {
 		if l.health.WhyUnready() != nil {
 			pause = readinessPoll
 			continue
 		}
-		pause = untaintResync
+		pause = daemonSetPoll
 		found, err := l.api.Untaint(ctx, keys)
 		if err != nil {
 			if failingSince.IsZero() {
@@ -48,14 +46,12 @@ func (l *lifecycle) untaint(ctx context.Context) {
 		failingSince, warned = time.Time{}, false
 		if len(found) > 0 {
 			l.log.Info("removed the node's start-up taint", "taints", found)
-			mayPatch = true
 		}
-		if !mayPatch && l.set.Untaint == settings.Auto {
-			// Istio's chart grants no patch, and then there is nothing to watch for.
-			if mayPatch, err = l.api.MayPatchNode(ctx); err == nil && !mayPatch {
-				l.log.Debug("the agent's role cannot patch nodes, so it leaves start-up taints to others")
-				return
-			}
+		// A taint comes back when the kubelet registers the node again.
+		select {
+		case <-l.daemonSet.tainted:
+			pause = 0
+		case <-ctx.Done():
 		}
 	}
 }

@@ -143,8 +143,10 @@ type document = map[string]any
 // Node reads this node.
 func (c *Client) Node(ctx context.Context) (*Node, error) {
 	var node Node
-	err := get(ctx, c.rest.Get().Resource("nodes").Name(c.node), &node)
-	return &node, err
+	if err := get(ctx, c.rest.Get().Resource("nodes").Name(c.node), &node); err != nil {
+		return nil, err
+	}
+	return &node, nil
 }
 
 // ConfigMap reads a ConfigMap's data.

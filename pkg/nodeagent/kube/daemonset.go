@@ -44,9 +44,9 @@ type nodeRequirement struct {
 	Values        []string
 }
 
-// DaemonSet says what the agent's DaemonSet means for this node. It waits for as long as ctx allows. An error
-// says why it is Unreachable, or why nothing shows whether it would still run here.
-func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.DaemonSet, error) {
+// DaemonSet says what the agent's DaemonSet means for this node, which it reads if node is nil. It waits for as long
+// as ctx allows. An error says why it is Unreachable, or why nothing shows whether it would still run here.
+func (c *Client) DaemonSet(ctx context.Context, namespace, name string, node *Node) (decide.DaemonSet, error) {
 	var ds daemonSet
 	req := c.rest.Get().AbsPath("/apis/apps/v1").Namespace(namespace).Resource("daemonsets").Name(name)
 	err := getPatiently(ctx, req, &ds)
@@ -66,8 +66,11 @@ func (c *Client) DaemonSet(ctx context.Context, namespace, name string) (decide.
 	spec := ds.Spec.Template.Spec
 	verdict := decide.DaemonSet{State: decide.RunsHere, Image: spec.image()}
 	verdict.Generation = ds.Metadata.Annotations["deprecated.daemonset.template.generation"]
-	node := &Node{}
-	switch err := getPatiently(ctx, c.rest.Get().Resource("nodes").Name(c.node), node); {
+	if node == nil {
+		node = &Node{}
+		err = getPatiently(ctx, c.rest.Get().Resource("nodes").Name(c.node), node)
+	}
+	switch {
 	case apierrors.IsForbidden(err) || apierrors.IsNotFound(err):
 		// Nothing shows that it would not run here.
 	case err != nil:

@@ -262,12 +262,12 @@ func TestWhatTheDaemonSetMeansForTheNode(t *testing.T) {
 		"another pool":  {document{"tolerations": tolerant, "nodeSelector": document{"pool": "web"}}, decide.Deselected},
 	} {
 		server.Put(path, document{"spec": document{"template": document{"spec": c.spec}}})
-		if got, err := client.DaemonSet(t.Context(), "istio", "cni"); err != nil || got.State != c.want {
+		if got, err := client.DaemonSet(t.Context(), "istio", "cni", nil); err != nil || got.State != c.want {
 			t.Errorf("%s: got %v and %v, want %v", name, got, err, c.want)
 		}
 	}
 	server.Put(path, nil)
-	if got, _ := client.DaemonSet(t.Context(), "istio", "cni"); got.State != decide.Gone {
+	if got, _ := client.DaemonSet(t.Context(), "istio", "cni", nil); got.State != decide.Gone {
 		t.Errorf("a missing DaemonSet is %v", got)
 	}
 

@@ -2,11 +2,9 @@ package kube
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 )
 
@@ -34,16 +32,7 @@ func (c *Client) Untaint(ctx context.Context, keys []string) (found []string, er
 	return found, send(ctx, c.rest.Patch(types.JSONPatchType).Resource("nodes").Name(c.node), patch)
 }
 
-// MayPatchNode asks whether the agent's role lets it patch this node.
-func (c *Client) MayPatchNode(ctx context.Context) (bool, error) {
-	body, err := json.Marshal(document{
-		"spec": document{"resourceAttributes": document{"verb": "patch", "resource": "nodes", "name": c.node}},
-	})
-	if err != nil {
-		return false, err
-	}
-	req := c.rest.Post().AbsPath("/apis/authorization.k8s.io/v1").Resource("selfsubjectaccessreviews")
-	var review struct{ Status struct{ Allowed bool } }
-	err = get(ctx, req.SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body), &review)
-	return review.Status.Allowed, err
+// HasTaint reports whether the node has a taint with one of these keys.
+func (n *Node) HasTaint(keys []string) bool {
+	return slices.ContainsFunc(n.Spec.Taints, func(taint Taint) bool { return slices.Contains(keys, taint.Key) })
 }
