@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/mesh"
 	"istio-cni/pkg/netns"
 	"istio-cni/pkg/nodeagent/decide"
@@ -44,10 +45,10 @@ func (g gateServer) Capture(ctx context.Context, described nri.Sandbox) error {
 	defer req.close()
 	reply, finish := g.reconciler.admit(ctx, req)
 	finish()
-	if reply.Error != "" {
-		return errors.New(reply.Error)
+	if reply.Error == "" || reply.Declined && g.reconciler.isDescribedAsOutside(described) {
+		return nil
 	}
-	return nil
+	return errors.New(reply.Error)
 }
 
 // Adopt saves a search for a sandbox that was running before the gate connected.
@@ -63,7 +64,7 @@ func (g gateServer) Adopt(ctx context.Context, described nri.Sandbox) {
 
 // IsKnownSafe is for a container whose Capture has not finished in time.
 func (g gateServer) IsKnownSafe(described nri.Sandbox) bool {
-	return g.reconciler.isKnownSafe(described.Sandbox)
+	return g.reconciler.isKnownSafe(described.Sandbox) || g.reconciler.isDescribedAsOutside(described)
 }
 
 func (g gateServer) newRequest(described nri.Sandbox) *request {
@@ -96,8 +97,29 @@ func (r *reconciler) needsNoGate(described nri.Sandbox) bool {
 	return recorded != nil && recorded.ContainerID == named.ContainerID
 }
 
+// isDescribedAsOutside goes by the runtime's word on a pod that the agent has not heard of and cannot read. A chained
+// plugin would hold that pod too, but Multus calls a standalone one only for the pods that ask for it.
+func (r *reconciler) isDescribedAsOutside(described nri.Sandbox) bool {
+	_, isInjected := described.Annotations[annotation.SidecarStatus]
+	if obj, _ := r.cached(described.Sandbox); obj != nil || isInjected || r.set.Install.Chained {
+		return false
+	}
+	if !r.set.Mesh.Ambient {
+		return true
+	}
+	namespace := r.cache.Namespace(described.Namespace)
+	if namespace == nil || !r.cache.Fresh() && r.cache.Busy() {
+		return false
+	}
+	pod := mesh.Pod{Meta: mesh.Meta{Namespace: described.Namespace, Name: described.Name, Labels: described.Labels}}
+	plan, _ := r.set.Mesh.Decide(&pod, namespace.Labels) // only a sidecar's plan can fail
+	return plan.Mode == mesh.None
+}
+
+// isExempt covers what the plugin always lets through, which includes a sandbox that is no pod's.
 func (r *reconciler) isExempt(named agentapi.Sandbox) bool {
-	return r.set.Mesh.IsOwn(named.Namespace, named.Name) || slices.Contains(r.set.Mesh.ExcludeNamespaces, named.Namespace)
+	return named.Namespace == "" || named.Name == "" || r.set.Mesh.IsOwn(named.Namespace, named.Name) ||
+		slices.Contains(r.set.Mesh.ExcludeNamespaces, named.Namespace)
 }
 
 // isForbidden reports the namespaces that no pod's rules may go into.

@@ -167,15 +167,42 @@ func TestGateNeverHoldsWhatTheNodeNeedsOrWhatIsOutsideTheMesh(t *testing.T) {
 	// CRI-O names the host's namespace by a path.
 	onHost := sandboxOf(unheard)
 	onHost.Linux.Namespaces[0].Path = "/proc/1/ns/net"
+	// crictl can make a sandbox that is no pod's.
+	noPod := sandboxOf(unheard)
+	noPod.Namespace = ""
 	// The plugin reaches the API server, and decides alone.
 	Write(t, n.RunDir+"/sandboxes/"+recorded.UID+".json", JSON(Object{
 		"version": 1, "boot": strings.TrimSpace(Read("/proc/sys/kernel/random/boot_id")),
 		"containerID": recorded.ContainerID,
 	}))
 	for _, sandbox := range []*api.PodSandbox{
-		static, onHost, nameless(unheard), sandboxOf(recorded), sandboxOf(running), nameless(running),
+		static, onHost, noPod, nameless(unheard), sandboxOf(recorded), sandboxOf(running), nameless(running),
 	} {
 		Must(t, r.create(sandbox))
 	}
 	Must(t, Expect(r.create(sandboxOf(unheard)) != nil, "a pod that may be in the mesh was let through"))
+}
+
+// Multus calls a standalone plugin only for the pods that ask for it, as on OpenShift.
+func TestGateHoldsNoPodOutsideTheMeshThatAStandalonePluginWouldNeverSee(t *testing.T) {
+	subtests(t, map[string]bool{"sidecars only": false, "ambient": true}, func(t *testing.T, n *Node, isAmbient bool) {
+		n.StartAgent(Env{"CHAINED_CNI_PLUGIN": "false", "AMBIENT_ENABLED": fmt.Sprint(isAmbient)})
+		outside, inside := n.Namespace(false), n.Namespace(true)
+		cached(t, n.NewPod(outside, Spec{}), n.NewPod(inside, Spec{}))
+		r := startRuntime(t, n)
+		n.CutAPI()
+		isHeld := func(namespace string, labels, annotations map[string]string) bool {
+			sandbox := sandboxOf(n.NewPod(namespace, Spec{}))
+			sandbox.Labels, sandbox.Annotations = labels, annotations
+			return r.create(sandbox) != nil
+		}
+		labelled := func(mode string) map[string]string { return map[string]string{"istio.io/dataplane-mode": mode} }
+		Must(t, errors.Join(
+			Expect(!isHeld(outside, nil, nil), "a pod outside the mesh is held"),
+			Expect(!isHeld(inside, labelled("none"), nil), "a pod that has opted out is held"),
+			Expect(isHeld(outside, nil, map[string]string{"sidecar.istio.io/status": "{}"}), "a sidecar pod starts"),
+			Expect(isHeld(outside, labelled("ambient"), nil) == isAmbient, "a pod's label does not decide"),
+			Expect(isHeld(inside, nil, nil) == isAmbient, "a namespace's label does not decide"),
+			Expect(isHeld(n.Namespace(true), nil, nil) == isAmbient, "an unknown namespace does not decide")))
+	})
 }

@@ -30,6 +30,8 @@ type Sandbox struct {
 	agentapi.Sandbox
 	// Static says that the kubelet runs the pod from a file or a URL. The control plane may be such pods.
 	Static bool
+	// Labels and Annotations are the pod's, as they were when the sandbox was made.
+	Labels, Annotations map[string]string
 }
 
 // Agent is what the gate needs of the node agent.
@@ -132,6 +134,7 @@ func describe(pod *api.PodSandbox) Sandbox {
 		UID:         pod.GetUid(),
 		ContainerID: pod.GetId(),
 	}}
+	sandbox.Labels, sandbox.Annotations = pod.GetLabels(), pod.GetAnnotations()
 	for _, namespace := range pod.GetLinux().GetNamespaces() {
 		if namespace.GetType() == "network" {
 			sandbox.Path = namespace.GetPath()

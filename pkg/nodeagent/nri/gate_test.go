@@ -165,9 +165,10 @@ func TestASandboxIsDescribedByItsNetworkNamespaceAndItsSource(t *testing.T) {
 	} {
 		pod := podSandbox("a")
 		pod.Linux = &api.LinuxPodSandbox{Namespaces: c.namespaces}
+		pod.Labels = map[string]string{"app": "cart"}
 		pod.Annotations = map[string]string{"kubernetes.io/config.source": source}
 		named := agentapi.Sandbox{Namespace: "shop", Name: "cart", UID: "uid", ContainerID: "a", Path: c.path}
-		if got := describe(pod); !reflect.DeepEqual(got, Sandbox{named, c.static}) {
+		if got := describe(pod); !reflect.DeepEqual(got, Sandbox{named, c.static, pod.Labels, pod.Annotations}) {
 			t.Errorf("%s: got %+v", source, got)
 		}
 	}
