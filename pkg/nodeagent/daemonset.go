@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -59,13 +60,7 @@ func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	defer cancel()
 	node, nodeErr := d.api.Node(ctx)
 	if nodeErr == nil {
-		d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
-	}
-	if nodeErr == nil && node.HasTaint(settings.StartupTaints(d.set.UntaintKey)) {
-		select {
-		case d.tainted <- struct{}{}:
-		default:
-		}
+		nodeErr = d.noteNode(node)
 	}
 	daemonSetErr := d.readDaemonSetFor(ctx, node)
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
@@ -81,6 +76,21 @@ func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 		return daemonSetRetry
 	}
 	return daemonSetPoll
+}
+
+// noteNode passes on what others need of the node. The error says why its runtime's version is not known.
+func (d *daemonSetWatch) noteNode(node *kube.Node) error {
+	d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
+	if node.HasTaint(settings.StartupTaints(d.set.UntaintKey)) {
+		select {
+		case d.tainted <- struct{}{}:
+		default:
+		}
+	}
+	if strings.HasSuffix(node.Status.NodeInfo.ContainerRuntimeVersion, "://Unknown") {
+		return errors.New("the kubelet could not reach the runtime when it last reported")
+	}
+	return nil
 }
 
 func (d *daemonSetWatch) installHost() install.Host {
