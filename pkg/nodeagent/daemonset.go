@@ -185,7 +185,7 @@ func (d *daemonSetWatch) readDaemonSetFor(ctx context.Context, node *kube.Node) 
 	// death is no part of an uninstall: somebody restarts an agent whose service account was made anew.
 	isLate := !d.tokenDied.IsZero() && time.Since(d.tokenDied) >= deletionLag
 	switch pod := d.ownPod(); {
-	case pod != nil && pod.DeletionTimestamp != nil && d.cache.Connected() && !isLate:
+	case pod != nil && pod.DeletionTimestamp != nil && d.cache.WatchesPods() && !isLate:
 		f.OwnPod = decide.Terminating
 	case f.OwnPod == decide.Terminating:
 		f.OwnPod = decide.NotTerminating

@@ -125,6 +125,9 @@ func (k *Cache) HasListed() bool { return k.pods.store.hasListed() && k.namespac
 // Connected reports that both watches are open.
 func (k *Cache) Connected() bool { return k.pods.store.connected() && k.namespaces.store.connected() }
 
+// WatchesPods reports that the watch of pods is open.
+func (k *Cache) WatchesPods() bool { return k.pods.store.connected() }
+
 // Fresh reports that both watches are open, and have had time to catch up. A cache that is not
 // fresh must not be the reason why a pod starts outside the mesh.
 func (k *Cache) Fresh() bool { return k.pods.store.fresh() && k.namespaces.store.fresh() }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -23,7 +24,7 @@ const (
 	// watchSeconds is a year. The server checks a token only when a watch opens, so a watch that is never renewed
 	// sees an uninstall delete the agent's pod, however long after the service account that is.
 	watchSeconds = 365 * 24 * 60 * 60
-	// longestSilence ends a watch that is stuck. A sound one has a bookmark about once a minute.
+	// longestSilence renews a watch that may be stuck. Unless the cluster is idle, each minute brings a bookmark.
 	longestSilence = 11 * time.Minute
 )
 
@@ -129,17 +130,21 @@ func (f *feed[T]) readItems(decoder *json.Decoder) (items []runtime.Object, err 
 	return items, err
 }
 
-// watch never resumes where another has ended, and has the reflector list afresh: etcd may have been restored
-// meanwhile, and a watch from a version that is yet to come stays silent.
+// watch resumes only after a watch that we ended for its silence. Otherwise it has the reflector list afresh:
+// etcd may have been restored meanwhile, and a watch from a version that is yet to come stays silent.
 func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	if f.store.mustList() {
 		return nil, apierrors.NewResourceExpired("the connection was lost")
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	silence := time.AfterFunc(longestSilence, cancel)
+	stream := &events[T]{feed: f}
+	stream.silence = time.AfterFunc(longestSilence, func() {
+		stream.fellSilent.Store(true)
+		cancel()
+	})
 	end := func(lost bool) {
 		f.store.watchClosed(lost)
-		silence.Stop()
+		stream.silence.Stop()
 		cancel()
 	}
 	options.Watch, options.TimeoutSeconds = true, new(int64(watchSeconds))
@@ -150,10 +155,11 @@ func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.
 		return nil, err
 	}
 	f.store.watchOpened()
-	stream := &events[T]{feed: f, decoder: json.NewDecoder(body), silence: silence, stop: func() {
-		end(true)
+	stream.decoder = json.NewDecoder(body)
+	stream.stop = func() {
+		end(!stream.fellSilent.Load())
 		_ = body.Close()
-	}}
+	}
 	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, "GET", "ClientWatchDecoding")
 	return watch.NewStreamWatcher(stream, reporter), nil
 }
@@ -162,8 +168,10 @@ func (f *feed[T]) watch(ctx context.Context, options metav1.ListOptions) (watch.
 type events[T object] struct {
 	feed    *feed[T]
 	decoder *json.Decoder
-	silence *time.Timer
 	stop    func()
+	// silence ends the connection, and sets fellSilent, unless an event comes first.
+	silence    *time.Timer
+	fellSilent atomic.Bool
 }
 
 func (e *events[T]) Close() { e.stop() }
@@ -174,6 +182,9 @@ func (e *events[T]) Decode() (watch.EventType, runtime.Object, error) {
 		Object json.RawMessage
 	}
 	if err := e.decoder.Decode(&event); err != nil {
+		if e.fellSilent.Load() {
+			err = io.EOF
+		}
 		return "", nil, err
 	}
 	e.silence.Reset(longestSilence)

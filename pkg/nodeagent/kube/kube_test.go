@@ -161,7 +161,7 @@ type quietServer struct{ bookmarks int }
 
 func (s quietServer) RoundTrip(req *http.Request) (*http.Response, error) {
 	stream, events := io.Pipe()
-	context.AfterFunc(req.Context(), func() { _ = events.Close() })
+	context.AfterFunc(req.Context(), func() { _ = events.CloseWithError(context.Canceled) })
 	go func() {
 		for range s.bookmarks {
 			time.Sleep(time.Minute)
@@ -171,7 +171,7 @@ func (s quietServer) RoundTrip(req *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: http.StatusOK, Body: stream}, nil
 }
 
-func TestAWatchLastsUntilItFallsSilentAndIsNotResumed(t *testing.T) {
+func TestAWatchLastsUntilItFallsSilentAndIsThenResumed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		client, err := New(&rest.Config{Host: "http://api", Transport: quietServer{bookmarks: 60}}, "node")
 		if err != nil {
@@ -190,10 +190,24 @@ func TestAWatchLastsUntilItFallsSilentAndIsNotResumed(t *testing.T) {
 		if lasted := time.Since(began); lasted != time.Hour+longestSilence {
 			t.Errorf("the watch has lasted %v", lasted)
 		}
-		if _, err := pods.watch(t.Context(), metav1.ListOptions{}); !apierrors.IsResourceExpired(err) {
-			t.Errorf("the next watch gives %v", err)
+		if pods.store.mustList() {
+			t.Error("an idle cluster is listed again")
 		}
 	})
+}
+
+func TestAWatchThatIsCutIsNotResumed(t *testing.T) {
+	server, client := connect(t)
+	pods := client.NewCache(quiet, nil, nil).pods
+	first, err := pods.watch(t.Context(), metav1.ListOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	server.BreakWatches(true)
+	<-first.ResultChan()
+	if _, err := pods.watch(t.Context(), metav1.ListOptions{}); !apierrors.IsResourceExpired(err) {
+		t.Errorf("the next watch gives %v", err)
+	}
 }
 
 func TestTheOutboxKeepsWhatFailsAndTellsOfRefusals(t *testing.T) {

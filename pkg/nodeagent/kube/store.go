@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 )
 
-// catchUp is how long a watch that a busy server has put off is given to deliver what it missed.
+// catchUp is how long a resumed watch is given to deliver what it missed.
 const catchUp = time.Second
 
 // An object is a *Pod or a *Namespace.
