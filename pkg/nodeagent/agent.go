@@ -169,7 +169,9 @@ func newAgent(env environment, queue *queue) *lifecycle {
 		health:      health,
 		probes:      probes,
 		metrics:     metrics,
-		daemonSet:   &daemonSetWatch{api: env.api, cache: cache, set: env.set, history: reporter.history},
+		daemonSet: &daemonSetWatch{
+			api: env.api, cache: cache, set: env.set, history: reporter.history, tainted: make(chan struct{}, 1),
+		},
 	}
 	metrics.addGauges(l)
 	return l

@@ -82,10 +82,7 @@ func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 func (d *daemonSetWatch) noteNode(node *kube.Node) error {
 	d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
 	if node.HasTaint(settings.StartupTaints(d.set.UntaintKey)) {
-		select {
-		case d.tainted <- struct{}{}:
-		default:
-		}
+		signal(d.tainted)
 	}
 	if strings.HasSuffix(node.Status.NodeInfo.ContainerRuntimeVersion, "://Unknown") {
 		return errors.New("the kubelet could not reach the runtime when it last reported")

@@ -97,8 +97,8 @@ func (r *reconciler) needsNoGate(described nri.Sandbox) bool {
 	return recorded != nil && recorded.ContainerID == named.ContainerID
 }
 
-// isDescribedAsOutside goes by the runtime's word on a pod that the agent has not heard of and cannot read. A chained
-// plugin would hold that pod too, but Multus calls a standalone one only for the pods that ask for it.
+// isDescribedAsOutside goes by the runtime's copy of the labels, for a pod that the agent can neither find nor read.
+// A chained plugin would hold that pod too, but Multus calls a standalone one only for the pods that ask for it.
 func (r *reconciler) isDescribedAsOutside(described nri.Sandbox) bool {
 	_, isInjected := described.Annotations[annotation.SidecarStatus]
 	if obj, _ := r.cached(described.Sandbox); obj != nil || isInjected || r.set.Install.Chained {

@@ -52,7 +52,6 @@ func (l *lifecycle) run(ctx context.Context) error {
 	l.background, l.workers = newGroup(context.WithoutCancel(ctx)), newGroup(ctx)
 	l.nodeWorkers = newGroup(ctx)
 	l.pluginServer, l.ztunnelServer = newGroup(l.background.ctx), newGroup(l.background.ctx)
-	l.daemonSet.tainted = make(chan struct{}, 1)
 	defer l.stop()
 	if err := l.startWorkers(); err != nil {
 		return err

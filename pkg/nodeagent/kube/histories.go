@@ -59,8 +59,8 @@ func (c *Client) NodeNames(ctx context.Context) (map[string]bool, error) {
 	return names, err
 }
 
-// SavePruned writes the record of what was pruned. It creates an object that has no resource version, and
-// otherwise replaces that very version.
+// SavePruned writes the record of what was pruned, or a node's object with the pruner's annotation. It creates an
+// object that has no resource version, and otherwise replaces that very version.
 func (c *Client) SavePruned(ctx context.Context, object *nodehistory.Object) error {
 	req := c.rest.Put().AbsPath(nodehistory.Path, object.Metadata.Name)
 	if object.Metadata.ResourceVersion == "" {
