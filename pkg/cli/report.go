@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -24,9 +25,31 @@ func ReportResult(report cluster.Report) Result {
 		for _, sentence := range Conclusion(report) {
 			p.Line("%s", sentence)
 		}
+		p.Line("%s", resultLine(report))
 	}
 	documents := map[string]func(io.Writer) error{CSV: func(w io.Writer) error { return writeCSV(w, report) }}
 	return Result{Value: report, Write: write, Documents: documents, Healthy: report.Clean}
+}
+
+func resultLine(report cluster.Report) string {
+	from := Timestamp(report.From)
+	if report.From.IsZero() {
+		from = "the start of each node's history"
+	}
+	return fmt.Sprintf("Result: %s, from %s until %s.", strings.ToLower(Verdict(report)), from, Timestamp(report.Until))
+}
+
+// Verdict sums a report up in a few words.
+func Verdict(report cluster.Report) string {
+	switch {
+	case !report.Clean:
+		return "Not clean"
+	case report.MeshPods == 0:
+		return "No mesh pods"
+	case len(OmissionTable(report).Rows) > 0:
+		return "Clean, in what it covers"
+	}
+	return "Clean"
 }
 
 // Timestamp spells a time in UTC, and the zero time as a dash.
@@ -95,7 +118,7 @@ func podState(pod cluster.PodRecord) string {
 	if !pod.Left.IsZero() {
 		return "ended"
 	}
-	return string(pod.State)
+	return cmp.Or(string(pod.State), "-")
 }
 
 func podNotes(pod cluster.PodRecord) string {
@@ -105,6 +128,9 @@ func podNotes(pod cluster.PodRecord) string {
 		notes = append(notes, "last seen at "+Timestamp(pod.Left))
 	case pod.Problem != "":
 		notes = append(notes, pod.Problem)
+	}
+	if joined := pod.Joined(); !joined.IsZero() {
+		notes = append(notes, "ran outside the mesh until "+Timestamp(joined))
 	}
 	if pod.EarlierGaps > 0 {
 		notes = append(notes, "no details are kept of "+cluster.Count(pod.EarlierGaps, "earlier gap"))
@@ -178,12 +204,15 @@ func yesOrNo(yes bool) string {
 
 // Conclusion sums a report up in a few sentences.
 func Conclusion(report cluster.Report) []string {
-	var faulty, changes, uncovered, outages int
+	var faulty, joined, changes, uncovered, outages int
 	omissions := len(report.NotCovered)
 	for _, pod := range report.Pods {
 		changes += len(pod.ExemptionChanges)
 		if pod.HasFault() {
 			faulty++
+		}
+		if !pod.Joined().IsZero() {
+			joined++
 		}
 	}
 	for _, node := range report.Nodes {
@@ -206,6 +235,9 @@ func Conclusion(report cluster.Report) []string {
 	if report.OutsidePods > 0 {
 		add("Never in the mesh: %s.", cluster.Count(report.OutsidePods, "pod"))
 	}
+	if joined > 0 {
+		add("Ran outside the mesh before they joined it: %s.", cluster.Count(joined, "pod"))
+	}
 	if changes > 0 {
 		add("Exemptions that came or went: %d.", changes)
 	}
@@ -219,7 +251,7 @@ func Conclusion(report cluster.Report) []string {
 		add("Histories of nodes that have gone are missing.")
 	}
 	if omissions > 0 {
-		add("A gap would not show in what is listed as not covered: %s.", cluster.Count(omissions, "item"))
+		add("The report does not cover %s, in which a gap would not show.", cluster.Count(omissions, "listed item"))
 	}
 	return sentences
 }

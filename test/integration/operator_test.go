@@ -68,7 +68,7 @@ func TestReportKeepsItsGapsOverARestart(t *testing.T) {
 	calm := sidecarPod(n, nil).Add().Run()
 	Must(t, errors.Join(
 		says(n.Operator("report"), 0, flushed.String(), "No gap was seen in 2 mesh pods"),
-		says(n.Operator("report", "--since", "1w"), 0, "it had joined, and its agent had yet to start"),
+		says(n.Operator("report", "--since", "1w"), 0, "it had joined, and istio-cni had yet to start"),
 		says(n.Operator("report", "-o", "csv"), 0, "pod,no,"+n.Name+","+flushed.Namespace+","+flushed.Name),
 	))
 	read := func() (report clicluster.Report, pods map[string]clicluster.PodRecord) {

@@ -129,10 +129,16 @@ func (r *reporter) addNode(src source, expected []*Pod) {
 	}
 	before := len(r.Pods)
 	present := r.addPods(src, expected)
+	alsoCounted := map[string]int{}
 	if !src.stored || !src.period.endsBefore(src.Until) {
-		r.addMissing(src, expected, present)
+		alsoCounted = r.addMissing(src, expected, present)
 	}
 	for _, count := range src.Counts {
+		if !count.Until.Before(src.Until) {
+			listed := min(alsoCounted[count.Namespace], count.Captured)
+			count.Captured -= listed
+			alsoCounted[count.Namespace] -= listed
+		}
 		r.addCount(src, count)
 	}
 	r.Nodes = append(r.Nodes, coverage(src, slices.ContainsFunc(r.Pods[before:], PodRecord.HasFault)))
@@ -153,6 +159,13 @@ func (r *reporter) addPods(src source, expected []*Pod) map[string]bool {
 			summary = compareWithAPI(r.snapshot, running, pod.PodStatus)
 			pod.PodStatus = summary.PodStatus
 		}
+		if running != nil && src.stored && !pod.Left.Before(src.Until) {
+			// It was the history that ended, and not the pod.
+			pod.Left = time.Time{}
+			if !src.period.endsBefore(src.Until) {
+				pod.PodStatus, pod.CapturedSince = fromAPIAlone(r.snapshot, running, src.err).PodStatus, time.Time{}
+			}
+		}
 		present[pod.UID] = pod.Left.IsZero() && pod.Mode != mesh.None
 		if !r.Scope.Has(pod.Namespace) || !src.period.overlaps(start(pod), pod.Left) {
 			continue
@@ -165,7 +178,9 @@ func (r *reporter) addPods(src source, expected []*Pod) map[string]bool {
 }
 
 // addMissing adds the mesh pods that the API has on a node, and that its history does not show as running.
-func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bool) {
+// It returns how many of them, by namespace, a stored history has in its last counts.
+func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bool) map[string]int {
+	alsoCounted := map[string]int{}
 	for _, pod := range expected {
 		listed := present[pod.UID] || present[pod.RuntimeUID()]
 		if listed || r.snapshot.Mode(pod) == mesh.None || src.period.endsBefore(pod.Created) {
@@ -179,7 +194,11 @@ func (r *reporter) addMissing(src source, expected []*Pod, present map[string]bo
 		record := newPodRecord(agentapi.PodHistory{PodStatus: summary.PodStatus}, src.period, src.period.Until)
 		record.Node, record.Mismatch = src.Node, summary.Mismatch
 		r.addPod(record)
+		if src.stored && len(pod.IPs) > 0 && pod.Created.Before(src.Until) {
+			alsoCounted[pod.Namespace]++
+		}
 	}
+	return alsoCounted
 }
 
 func (r *reporter) addPod(pod PodRecord) {

@@ -139,7 +139,7 @@ func (o *omissions) addStart(src source) {
 	switch {
 	case o.period.From.IsZero() || !src.Since.After(later(o.period.From, src.NodeCreated)):
 	case src.Since.Sub(src.NodeCreated) <= joinTime:
-		o.add(Omission{From: src.NodeCreated, Until: src.Since, Why: "it had joined, and its agent had yet to start"})
+		o.add(Omission{From: src.NodeCreated, Until: src.Since, Why: "it had joined, and istio-cni had yet to start"})
 	default:
 		from := later(o.period.From, src.NodeCreated)
 		o.add(Omission{From: from, Until: src.Since, Why: "its history begins after the period does", Fails: true})

@@ -54,6 +54,14 @@ func (p PodRecord) stayedOutside() bool {
 	return len(p.Intervals) > 0 && !slices.ContainsFunc(p.Intervals, inMesh) && !p.HasFault()
 }
 
+// Joined returns when a pod that ran outside the mesh in the period first joined it, or the zero time.
+func (p PodRecord) Joined() time.Time {
+	if len(p.Intervals) < 2 || !p.Intervals[0].Outside || p.Intervals[0].Cause != "" {
+		return time.Time{}
+	}
+	return p.Intervals[0].Until
+}
+
 // start returns the earliest time at which a pod may have run, which is zero if nobody knows.
 func start(pod agentapi.PodHistory) time.Time {
 	if len(pod.Intervals) == 0 {

@@ -137,6 +137,32 @@ func TestAStoredHistoryStandsInForASilentAgent(t *testing.T) {
 	w.expect("report", 1, "shop/cart missing", "shop/cart a ambient unknown", "WHY a 2026-01-03T12:00:00Z")
 }
 
+func TestARunningPodOfASilentNodeShowsOnceAndHasNotEnded(t *testing.T) {
+	w := newWorld(t)
+	w.addNode("a", nil)
+	w.addPod("cart", "a", "10.0.0.1")
+	w.addPod("counted", "a", "10.0.0.2")
+	pods := []agentapi.PodHistory{podWith("cart", hours(12, 13), agentapi.Condition{Cause: "missing"})}
+	counts := []agentapi.Count{
+		{Namespace: "shop", Span: hours(1, 2), Captured: 3}, {Namespace: "shop", Span: hours(12, 24), Captured: 2},
+	}
+	w.store(agentapi.History{Node: "a", Since: noon, Until: hour(24), Pods: pods, Counts: counts})
+	w.expect("report", 1, "shop/cart a ambient unknown - 1", "shop/counted a ambient unknown - 0", "2 of 6 mesh pods",
+		"!ended -", "!last seen")
+	w.expect(tenHours, 1, "1 of 3 mesh pods", "!last seen", "!unknown")
+}
+
+func TestAPodThatJoinedLateIsNamed(t *testing.T) {
+	w := newWorld(t)
+	late := podWith("late", hours(0, 13), agentapi.Condition{Outside: true})
+	late.Intervals = late.Intervals[1:]
+	pods := []agentapi.PodHistory{late}
+	w.addNode("a", remembering(agentapi.History{Node: "a", Since: noon, Until: time.Now(), Pods: pods}))
+	w.expect(tenHours, 0, "ran outside the mesh until 2026-01-03T01:00:00Z", "before they joined it: 1 pod",
+		"Result: clean, from 2026-01-02T22:00:00Z until 2026-01-03T08:00:00Z.")
+	w.expect("report --since 2026-01-03T02:00:00Z", 0, "!outside the mesh")
+}
+
 func TestANodeThatHasJustJoinedIsNoAlarm(t *testing.T) {
 	w, _, _ := healthyWorld(t)
 	w.Add("nodes", fmt.Sprintf(`{metadata: {name: c, creationTimestamp: %q}}`, time.Now().Format(time.RFC3339)))

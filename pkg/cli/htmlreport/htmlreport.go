@@ -28,6 +28,7 @@ var pageText string
 type page struct {
 	cluster.Report
 	Version    string
+	Verdict    string
 	Conclusion []string
 	Ticks      []tick
 	Sections   []section
@@ -75,7 +76,8 @@ func Write(w io.Writer, report cluster.Report) error {
 func newPage(report cluster.Report) page {
 	axis := newAxis(report)
 	p := page{
-		Report: report, Version: agentapi.Version, Conclusion: cli.Conclusion(report), Ticks: axis.ticks(),
+		Report: report, Version: agentapi.Version, Ticks: axis.ticks(),
+		Verdict: cli.Verdict(report), Conclusion: cli.Conclusion(report),
 		Omissions: cli.OmissionTable(report), Outages: cli.OutageTable(report.Nodes), NodeTable: cli.NodeTable(report.Nodes),
 	}
 	byNamespace := map[string][]cluster.PodRecord{}
