@@ -79,10 +79,7 @@ func (j *judge) checkAll() {
 		return
 	}
 	if landsOn(client, rules.ResetPort) {
-		j.blame(Cause{
-			Check: "reset", Problem: "the client's rules reset the connection: " + client.DecidedBy,
-			Fix: "Connect to another address or port.", next: explainCommand(j.conn.Client),
-		}, nil)
+		j.blame(resetBy("client", client), nil)
 	}
 	pods := map[string]*cluster.Pod{}
 	for _, pod := range j.conn.Servers {
@@ -96,11 +93,20 @@ func (j *judge) checkAll() {
 	}
 }
 
+func resetBy(role string, end explain.End) Cause {
+	return Cause{
+		Check: "reset", Problem: "the " + role + "'s rules reset the connection: " + end.DecidedBy,
+		Fix: "Connect over IPv4.", next: explainCommand(end),
+	}
+}
+
 func (j *judge) check(server explain.Server, pod *cluster.Pod) {
 	client := j.conn.Journey.Client
 	switch {
 	case !server.Certain():
 		j.doubt("a server's rules, which no agent has seen in force")
+	case landsOn(server.End, rules.ResetPort):
+		j.blame(resetBy("server", server.End), pod)
 	case hasOwnProxy(client, j.conn.Client):
 		j.doubt("what the client's own proxy sends, since the agent does not capture that pod")
 	case hasOwnProxy(server.End, pod):
@@ -142,7 +148,7 @@ func (j *judge) checkPlaintext(server explain.Server, pod *cluster.Pod) {
 		Problem: fmt.Sprintf("%s, and %s requires mTLS on port %d (STRICT), so the server's proxy resets it",
 			why, refOf(Authentication, strict), server.Port),
 		Fix:  fmt.Sprintf("%s, or make port %d PERMISSIVE in a PeerAuthentication for the server.", fix, server.Port),
-		next: explainCommand(j.conn.Client),
+		next: explainCommand(j.conn.Journey.Client),
 	}, pod)
 }
 

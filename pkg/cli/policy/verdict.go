@@ -137,7 +137,9 @@ func unhealthyEnd(role string, end explain.End) Verdict {
 	return Verdict{Broken, role + " is not captured as planned", nil, doctorCommand(end)}
 }
 
-func explainCommand(pod *cluster.Pod) string { return "kubectl istio-cni explain " + pod.Key() }
+func explainCommand(end explain.End) string {
+	return "kubectl istio-cni explain " + end.Namespace + "/" + end.Name
+}
 
 func doctorCommand(end explain.End) string { return "kubectl istio-cni doctor -n " + end.Namespace }
 
