@@ -122,11 +122,29 @@ func (j *judge) check(server explain.Server, pod *cluster.Pod) {
 			j.doubt("whether the server's sidecar takes HBONE; it lacks the label " + tunnelLabel +
 				", and would refuse plaintext from ztunnel")
 		}
+	case j.conn.viaProxy() && server.Mode == mesh.Sidecar:
+		j.checkNetwork(server, pod, false)
+		j.checkSidecars(server, pod)
 	default:
 		j.checkNetwork(server, pod, false)
 		if !j.conn.viaProxy() && landsOn(server.End, explain.InboundPort) {
 			j.checkPlaintext(server, pod)
 		}
+	}
+}
+
+// checkSidecars doubts that two sidecars agree on mTLS. The client's speaks it only to a Service's endpoints, and does
+// not know which of their ports are captured. Istio's routes can change either, so neither is a cause.
+func (j *judge) checkSidecars(server explain.Server, pod *cluster.Pod) {
+	captured := landsOn(server.End, explain.InboundPort)
+	strict, known := j.requiringMTLS(pod, server.Port)
+	switch {
+	case j.conn.Service != nil && !captured:
+		j.doubt("whether the client's sidecar sends mTLS to a port that passes the server's sidecar by; " +
+			"it does unless a PeerAuthentication or a DestinationRule disables mTLS for that port")
+	case j.conn.Service == nil && captured && (strict != nil || !known):
+		j.doubt("whether the client's sidecar sends plaintext to a server that requires mTLS; " +
+			"it does for a pod's own address, unless a headless Service has that pod")
 	}
 }
 

@@ -35,6 +35,8 @@ type scene struct {
 	// Each policy is "KIND NAMESPACE SPEC", and is named p0, p1 and so on.
 	policies []string
 	unread   []Unread
+	// byAddress has the client connect to the server's own address.
+	byAddress bool
 }
 
 const injected = `sidecar.istio.io/status: "{}"`
@@ -69,6 +71,9 @@ func (s scene) judge(t *testing.T) Judged {
 		"{metadata: {namespace: data, name: db, labels: {%s}}, spec: {clusterIPs: [10.96.0.1]}}", s.service)
 	route := explain.Route{To: netip.MustParseAddrPort("10.96.0.1:80"), Service: service}
 	backend := explain.Backend{Namespace: "data", Name: "server", To: netip.MustParseAddrPort("10.0.0.2:8080")}
+	if s.byAddress {
+		route, service = explain.Route{To: backend.To}, nil
+	}
 	reached := []explain.Reached{{Backend: backend, Explained: ofServer}}
 	journey := explain.Follow(ofClient, rules.Connection{}, route, reached)
 
@@ -138,6 +143,8 @@ func TestVerdicts(t *testing.T) {
 			"the root does not matter":     rootUnread.with(mode("data", "STRICT")),
 		},
 		Clear: {
+			"an address without STRICT":   {client: "sidecar", server: "sidecar", byAddress: true},
+			"an address's excluded port":  scene{client: "sidecar", server: "excluded", byAddress: true}.with(strict),
 			"no policy":                   ambient,
 			"policies add up":             ambient.with(app, from("{namespaceSelector: {matchLabels: {team: shop}}}")),
 			"an address block":            ambient.with(app, from("{ipBlock: {cidr: 10.0.0.0/8}}")),
@@ -159,10 +166,12 @@ func TestVerdicts(t *testing.T) {
 			"a port that is not captured": scene{client: "outside", server: "excluded"}.with(strict),
 		},
 		Undecided: {
-			"a gateway speaks mTLS":      scene{client: "gateway"}.with(strict),
-			"15008 for some waypoint":    waypoint.with(app, from("{podSelector: {}}")),
-			"unread NetworkPolicies":     {unread: unread(Network, "data")},
-			"an unread namespace's mode": scene{client: "outside", unread: unread(Authentication, "data")}.with(strict),
+			"a sidecar's mTLS meets no proxy": {client: "sidecar", server: "excluded"},
+			"a sidecar passes an address on":  scene{client: "sidecar", server: "sidecar", byAddress: true}.with(strict),
+			"a gateway speaks mTLS":           scene{client: "gateway"}.with(strict),
+			"15008 for some waypoint":         waypoint.with(app, from("{podSelector: {}}")),
+			"unread NetworkPolicies":          {unread: unread(Network, "data")},
+			"an unread namespace's mode":      scene{client: "outside", unread: unread(Authentication, "data")}.with(strict),
 		},
 	} {
 		for name, s := range scenes {
