@@ -8,6 +8,27 @@ import (
 	. "istio-cni/test/internal/fixture"
 )
 
+func TestKubectlBlamesAMistakeAtEitherEnd(t *testing.T) {
+	m := newTeam(t)
+	meshed := ambientPod(m.node).Add().Run()
+	stray := m.node.NewPod(m.namespace, Spec{}).Add().Run()
+	both := func(status int, words ...string) func() error {
+		return func() error {
+			return errors.Join(
+				says(m.run("explain %s --to %s:80", stray, meshed), status, words...),
+				says(m.run("explain %s --to %s:80", meshed, stray), status, words...),
+			)
+		}
+	}
+	Eventually(t, soon, both(0))
+
+	m.patch("labels", Object{AmbientLabel: "ambeint"})
+	Must(t, both(1, `"ambeint", which means nothing`, "Run: kubectl label namespace/"+m.namespace,
+		"Verdict: broken", "is kept out of the mesh by a mistake")())
+	m.applyFix(stray)
+	Eventually(t, soon, both(0, "Verdict: clear"))
+}
+
 func TestKubectlFindsAResetAtEitherEnd(t *testing.T) {
 	n := newNode(t)
 	meshNode(n)

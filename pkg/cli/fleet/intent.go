@@ -99,13 +99,13 @@ func (s *session) labelledWorkloads(kind labelledKind, namespace string) (found 
 	return found, nil
 }
 
-// explainWithMistakes is explain, and also checks the labels of the pods, which are in one namespace.
+// explainWithMistakes is explain, and also checks the labels of the pods.
 func (s *session) explainWithMistakes(pods []*cluster.Pod) ([]cluster.Explained, error) {
 	known, err := s.explain(pods)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.readIntent(pods[0].Namespace); err != nil {
+	if err := s.readIntent(commonNamespace(pods)); err != nil {
 		return nil, err
 	}
 	for i, mistakes := range cluster.Mistakes(&s.snapshot, pods...) {

@@ -38,7 +38,7 @@ func explainJourney(s *session, explainer *cli.Explainer, client *cluster.Pod) e
 	if err != nil {
 		return err
 	}
-	known, err := s.explain(append([]*cluster.Pod{client}, servers...))
+	known, err := s.explainWithMistakes(append([]*cluster.Pod{client}, servers...))
 	if err != nil {
 		return err
 	}

@@ -131,7 +131,10 @@ func (j *judge) verdict(policies []Selecting) Verdict {
 
 // unhealthyEnd does not call a pod broken of which nothing is known.
 func unhealthyEnd(role string, end explain.End) Verdict {
-	if end.State == agentapi.Unknown {
+	switch {
+	case slices.ContainsFunc(end.Mistakes, func(m cluster.Mistake) bool { return m.KeepsOut }):
+		return Verdict{Broken, role + " is kept out of the mesh by a mistake", nil, explainCommand(end)}
+	case end.State == agentapi.Unknown:
 		return Verdict{Undecided, "no agent has confirmed how " + role + " is captured", nil, doctorCommand(end)}
 	}
 	return Verdict{Broken, role + " is not captured as planned", nil, doctorCommand(end)}
