@@ -38,6 +38,9 @@ func Execute(root *cobra.Command) int {
 // JSON is the output format that every command has.
 const JSON = "json"
 
+// Wide is a command's usual format, on a Page that is wide.
+const Wide = "wide"
+
 // Output is the value of a command's -o flag.
 type Output struct {
 	Format  string
@@ -46,6 +49,7 @@ type Output struct {
 	// parsers are those of the offered formats. With a convert, Format is JSON.
 	parsers map[string]func(argument string) (Converter, error)
 	convert Converter
+	wide    bool
 }
 
 // A Converter makes another format from a result's JSON form. It escapes its own text.
@@ -59,7 +63,7 @@ func (o *Output) Bind(cmd *cobra.Command, formats ...string) {
 }
 
 // Offer adds a format, so that only the program that has it links its library. If it takes an argument,
-// its name ends in "=".
+// its name ends in "=". Wide needs no parse.
 func (o *Output) Offer(format string, parse func(argument string) (Converter, error)) {
 	o.formats, o.parsers[format] = append(o.formats, format), parse
 	o.flag.Usage += ", " + format
@@ -82,7 +86,10 @@ func (o *Output) Set(text string) (err error) {
 	if !slices.Contains(o.formats, format) {
 		return fmt.Errorf("the output format is not one of %s", strings.Join(o.formats, ", "))
 	}
-	o.Format, o.convert = format, nil
+	o.Format, o.convert, o.wide = format, nil, format == Wide
+	if o.wide {
+		o.Format = o.formats[0]
+	}
 	if parse := o.parsers[format]; parse != nil {
 		o.Format = JSON
 		o.convert, err = parse(argument)
@@ -128,7 +135,7 @@ func (o *Output) render(result Result) ([]byte, error) {
 		err := write(&document)
 		return document.Bytes(), err
 	}
-	var page Page
+	page := Page{Wide: o.wide}
 	result.Write(&page)
 	return page.Bytes(), nil
 }
@@ -151,6 +158,8 @@ func Printing(cmd *cobra.Command, usualFormat string, run func() (Result, error)
 
 // A Page collects text for a terminal. Rows that follow each other make a table.
 type Page struct {
+	// Wide asks for further columns, and for whole lists.
+	Wide bool
 	text bytes.Buffer
 	// rows are those of the table that is still open.
 	rows bytes.Buffer
@@ -206,6 +215,23 @@ func (p *Page) Field(label string, values ...string) {
 			p.Row(label+":", value)
 		}
 	}
+}
+
+// List spells some names. Unless the page is wide, it keeps them to a line.
+func (p *Page) List(names []string) string {
+	if p.Wide {
+		return strings.Join(names, ", ")
+	}
+	return FirstFew(names)
+}
+
+// FirstFew keeps a list to a line.
+func FirstFew(names []string) string {
+	const few = 5
+	if len(names) <= few {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:few], ", "), len(names)-few)
 }
 
 // Line adds a line that is part of no table.

@@ -1,9 +1,7 @@
 package fleet
 
 import (
-	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -87,15 +85,6 @@ func writeFindings(p *cli.Page, findings []cluster.Folded) {
 // writePlaces lists where a finding was made, if that is more than the one place that its text names.
 func writePlaces(p *cli.Page, label string, names []string) {
 	if len(names) > 1 {
-		p.Row("", label+": "+firstFew(names))
+		p.Row("", label+": "+p.List(names))
 	}
-}
-
-// firstFew keeps a list to a line. The JSON form has all of it.
-func firstFew(names []string) string {
-	const few = 5
-	if len(names) <= few {
-		return strings.Join(names, ", ")
-	}
-	return fmt.Sprintf("%s and %d more", strings.Join(names[:few], ", "), len(names)-few)
 }

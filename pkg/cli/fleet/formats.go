@@ -19,7 +19,6 @@ import (
 
 // The formats that kubectl's users expect.
 const (
-	wideFormat     = "wide"
 	nameFormat     = "name"
 	yamlFormat     = "yaml"
 	jsonPathFormat = "jsonpath="
@@ -35,9 +34,10 @@ func outputOf(cmd *cobra.Command) *cli.Output {
 	return output
 }
 
-// offerConversions gives a command the formats that are made from its JSON.
-func offerConversions(cmd *cobra.Command) {
+// offerFormats gives a command those of kubectl's formats that all have.
+func offerFormats(cmd *cobra.Command) {
 	if output := outputOf(cmd); output != nil {
+		output.Offer(cli.Wide, nil)
 		output.Offer(yamlFormat, func(string) (cli.Converter, error) { return toYAML, nil })
 		output.Offer(jsonPathFormat, parseJSONPath)
 	}

@@ -69,7 +69,7 @@ func writeJourney(p *cli.Page, j policy.Judged) {
 	cli.WriteLanding(p, j.Client)
 	for _, server := range j.Servers {
 		p.Gap()
-		p.Field("Server", firstFew(server.Pods))
+		p.Field("Server", p.List(server.Pods))
 		p.Row("Port:", server.Port)
 		cli.WriteEnd(p, server.End)
 		if server.HBONE {
@@ -86,7 +86,7 @@ func writeJourney(p *cli.Page, j policy.Judged) {
 	for _, cause := range j.Verdict.Causes {
 		p.Field("Cause", cause.Problem)
 		if len(cause.Pods) > 0 {
-			p.Field("Affects", firstFew(cause.Pods))
+			p.Field("Affects", p.List(cause.Pods))
 		}
 		p.Field("Fix", cause.Fix)
 	}

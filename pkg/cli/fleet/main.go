@@ -70,7 +70,7 @@ func rootCommand() *cobra.Command {
 		offerNames(reportCommand(g), podsWithFaults), bundleCommand(g), versionCommand(g),
 	)
 	for _, cmd := range root.Commands() {
-		offerConversions(cmd)
+		offerFormats(cmd)
 	}
 	// This one prints the user's own manifest, which must not be converted.
 	root.AddCommand(cli.AnnotateCommand(program))

@@ -52,7 +52,7 @@ func precheckCommand(g *globals) *cobra.Command {
 func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 	if result.Image != "" {
 		p.Field("Runs now", result.Image)
-		p.Field("Switched", describeProgress(result))
+		p.Field("Switched", describeProgress(p, result))
 		p.Row("Mesh pods:", result.MeshPods)
 		p.Field("Back end", result.Backend+", with the command below")
 	}
@@ -83,14 +83,14 @@ func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 	p.Line("  %s", result.Command)
 }
 
-func describeProgress(result cluster.PrecheckResult) string {
+func describeProgress(p *cli.Page, result cluster.PrecheckResult) string {
 	switch {
 	case result.Switched != cluster.PartlySwitched:
 		return string(result.Switched)
 	case len(result.SwitchedNodes) == 0:
 		return "partly: the DaemonSet already has our agent, but no node runs it yet"
 	}
-	return "partly: our agent already runs on " + firstFew(result.SwitchedNodes)
+	return "partly: our agent already runs on " + p.List(result.SwitchedNodes)
 }
 
 func describeCommand(result cluster.PrecheckResult) string {

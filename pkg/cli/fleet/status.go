@@ -42,7 +42,7 @@ func statusCommand(g *globals) *cobra.Command {
 		return o.run()
 	}
 	g.bindSelection(cmd)
-	o.output.Bind(cmd, "table", wideFormat, cli.JSON)
+	o.output.Bind(cmd, "table", cli.JSON)
 	f := cmd.Flags()
 	f.BoolVar(&o.all, "all", false, "list each pod; JSON, -l and names always do")
 	f.BoolVarP(&o.watch, "watch", "w", false, "print the status again whenever it changes")
@@ -108,11 +108,10 @@ func (o *statusOptions) listed(status cluster.Status) (pods []cluster.PodSummary
 }
 
 func (o *statusOptions) print(status cluster.Status) error {
-	wide := o.output.Format == wideFormat
 	write := func(p *cli.Page) {
-		writeNodes(p, status.Nodes, wide)
+		writeNodes(p, status.Nodes)
 		writeMissingGuards(p, status.Nodes)
-		writePods(p, o.listed(status), wide)
+		writePods(p, o.listed(status))
 		p.Gap()
 		writeNotChecked(p, status.NotChecked)
 		p.Line("%s", summary(status))
@@ -156,9 +155,9 @@ func answering(status cluster.Status) (nodes []string) {
 	return nodes
 }
 
-func writeNodes(p *cli.Page, nodes []cluster.NodeSummary, wide bool) {
+func writeNodes(p *cli.Page, nodes []cluster.NodeSummary) {
 	row := func(cells []any, ambient, ztunnels any, notes string) {
-		if wide {
+		if p.Wide {
 			cells = append(cells, ambient, ztunnels)
 		}
 		p.Row(append(cells, notes)...)
@@ -205,16 +204,16 @@ func writeMissingGuards(p *cli.Page, nodes []cluster.NodeSummary) {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Detail, b.Detail))
 	}
 	for _, guard := range slices.SortedFunc(maps.Keys(lacking), byText) {
-		p.Line("No %s guard on %s: %s", guard.Name, firstFew(lacking[guard]), guard.Detail)
+		p.Line("No %s guard on %s: %s", guard.Name, p.List(lacking[guard]), guard.Detail)
 	}
 }
 
-func writePods(p *cli.Page, pods []cluster.PodSummary, wide bool) {
+func writePods(p *cli.Page, pods []cluster.PodSummary) {
 	if len(pods) == 0 {
 		return
 	}
 	row := func(cells []any, uid, reason string) {
-		if wide {
+		if p.Wide {
 			cells = append(cells, uid)
 		}
 		p.Row(append(cells, reason)...)

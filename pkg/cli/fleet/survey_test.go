@@ -123,7 +123,7 @@ func TestWhatStopsACommandIsNamed(t *testing.T) {
 		"status --node a,x=y":        `no node "a,x=y"`,
 		"doctor -n shp":              `no namespace "shp"`,
 		"status --agent-timeout 0":   "more than 0",
-		"status -o toml":             "not one of table, wide, json",
+		"status -o toml":             "not one of table, json, name, wide",
 		"status --context other":     `context "other" does not exist`,
 		"precheck -n shop":           "--istio-namespace",
 		"bundle -n shop":             "takes no -n",

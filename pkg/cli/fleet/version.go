@@ -75,6 +75,6 @@ func (v versions) write(p *cli.Page) {
 		nodes[version] = append(nodes[version], agent.Node)
 	}
 	for _, version := range slices.Sorted(maps.Keys(nodes)) {
-		p.Field("Agent", version+" on "+firstFew(nodes[version]))
+		p.Field("Agent", version+" on "+p.List(nodes[version]))
 	}
 }

@@ -93,6 +93,6 @@ func (s *session) awaitRollout(status *cluster.Status) {
 		}
 	}
 	if len(nodes) > 0 {
-		status.Healthy, status.Problem = false, "the DaemonSet's new agent does not yet answer on "+firstFew(nodes)
+		status.Healthy, status.Problem = false, "the DaemonSet's new agent does not yet answer on "+cli.FirstFew(nodes)
 	}
 }

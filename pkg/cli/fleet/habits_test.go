@@ -1,0 +1,22 @@
+package fleet
+
+import (
+	"fmt"
+	"testing"
+
+	"istio-cni/pkg/agentapi"
+)
+
+func TestWideIsForEachCommandAndCutsNoList(t *testing.T) {
+	w, _, _ := healthyWorld(t)
+	for _, line := range []string{"status", "doctor", "report", "precheck", "explain cart", "explain cart --to shop/db:80"} {
+		w.expect(line+" -o wide", 0)
+	}
+	for i := range 6 {
+		node := fmt.Sprint("n", i)
+		w.addNode(node, agent{node: node, findings: []agentapi.Finding{{Check: "kernel", Problem: "Old.", Fix: "Renew."}}})
+	}
+	w.expect("version", 0, "n2 and 3 more")
+	w.expect("version -o wide", 0, "n2, n3, n4, n5")
+	w.expect("doctor -o wide", 1, "n4, n5")
+}
