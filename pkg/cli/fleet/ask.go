@@ -19,8 +19,12 @@ import (
 	"istio-cni/pkg/cli/cluster"
 )
 
-// atOnce is how many agents are asked at a time. Each port-forward holds over a megabyte.
-const atOnce = 64
+const (
+	// atOnce is how many agents are asked at a time. A silent one holds its place until the timeout.
+	atOnce = 256
+	// listsAtOnce is how many lists the API server is asked for at a time.
+	listsAtOnce = 64
+)
 
 // A question is for one node's agent.
 type question struct {
@@ -222,7 +226,7 @@ func (s *session) askAndCompare(
 func (s *session) dropDeparted(nodes []string) error {
 	current := make([][]*cluster.Pod, len(nodes))
 	var group errgroup.Group
-	group.SetLimit(atOnce)
+	group.SetLimit(listsAtOnce)
 	for i, node := range nodes {
 		group.Go(func() (err error) {
 			current[i], err = s.podsOn(node)
