@@ -98,6 +98,18 @@ func NewStatus(snapshot *Snapshot, answers []Answer, scope Scope) Status {
 	return status
 }
 
+// MismatchedNodes returns those on which the API and the agent disagree about a pod.
+func MismatchedNodes(snapshot *Snapshot, answers []Answer, scope Scope) (nodes []string) {
+	expected := podsByNode(snapshot, scope)
+	for _, answer := range answers {
+		_, pods := statusOfNode(snapshot, answer, expected[answer.Node], scope)
+		if slices.ContainsFunc(pods, func(pod PodSummary) bool { return pod.Mismatch }) {
+			nodes = append(nodes, answer.Node)
+		}
+	}
+	return nodes
+}
+
 func byName(a, b *agentapi.PodStatus) int {
 	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
@@ -127,14 +139,11 @@ func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scop
 		}
 	}
 
-	var pods []PodSummary
+	elsewhere := func(pod PodSummary) bool { return !scope.Has(pod.Namespace) }
+	pods := slices.DeleteFunc(crossCheck(snapshot, listed, expected, err), elsewhere)
 	unhealthy := 0
-	for _, pod := range crossCheck(snapshot, listed, expected, err) {
-		if !scope.Has(pod.Namespace) {
-			continue
-		}
-		pod.Node = answer.Node
-		pods = append(pods, pod)
+	for i, pod := range pods {
+		pods[i].Node = answer.Node
 		if pod.Mode != mesh.None {
 			node.MeshPods++
 		}
@@ -158,7 +167,8 @@ func statusOfNode(snapshot *Snapshot, answer Answer, expected []*Pod, scope Scop
 // crossCheck returns the pods that an agent lists, and those that the API has on its node. agentErr
 // is why the agent lists none, if it did not answer.
 func crossCheck(snapshot *Snapshot, listed []agentapi.PodStatus, expected []*Pod, agentErr error) (pods []PodSummary) {
-	index := map[string]int{}
+	index := make(map[string]int, len(listed))
+	pods = slices.Grow(pods, len(listed))
 	for i, pod := range listed {
 		index[pod.Namespace+"/"+pod.Name] = i
 		pods = append(pods, PodSummary{PodStatus: pod})

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -123,6 +124,7 @@ func (w world) addBulkyPod(name, node string) {
 func measure(b *testing.B, w world, line string, isRight func(out []byte) bool) {
 	var peakKiB int
 	var cpu time.Duration
+	before := ownCPU(b)
 	for b.Loop() {
 		var stderr strings.Builder
 		plugin := exec.CommandContext(b.Context(), os.Args[0], append(strings.Fields(line), "--kubeconfig", w.Kubeconfig)...)
@@ -138,4 +140,14 @@ func measure(b *testing.B, w world, line string, isRight func(out []byte) bool) 
 	}
 	b.ReportMetric(float64(peakKiB)/1024, "peak-MiB")
 	b.ReportMetric(cpu.Seconds()/float64(b.N), "cpu-s/op")
+	b.ReportMetric((ownCPU(b)-before).Seconds()/float64(b.N), "cluster-cpu-s/op")
+}
+
+// ownCPU is that of the simulated cluster, which shares the machine with the plugin.
+func ownCPU(b *testing.B) time.Duration {
+	var usage syscall.Rusage
+	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+		b.Fatal(err)
+	}
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

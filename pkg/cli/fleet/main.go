@@ -33,8 +33,6 @@ const program = "kubectl istio-cni"
 func Main() int {
 	// client-go would log what servers send it, unescaped. Its errors are returned to us as well.
 	klog.SetLogger(klog.Logger{})
-	// Each port-forward leaves a megabyte of garbage, and Go would let that double a large cluster's memory.
-	debug.SetGCPercent(50)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	// A second signal ends the program, even while it waits for standard input.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"strings"
 	"time"
 
@@ -135,6 +136,9 @@ func (s *session) readPods() (err error) {
 	if s.hasPods {
 		return nil
 	}
+	// Go would let garbage double the room that a large cluster's pods take. Decoding them keeps only one core busy,
+	// so to collect more often from here on takes little time.
+	debug.SetGCPercent(25)
 	if len(s.arguments) > 0 {
 		s.snapshot.Pods, err = s.namedPods()
 	} else {

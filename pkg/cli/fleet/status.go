@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
@@ -73,6 +74,8 @@ func (o *statusOptions) run() error {
 	if err != nil {
 		return err
 	}
+	// The snapshot is garbage now, and a large cluster's printed form needs its room.
+	debug.FreeOSMemory()
 	return o.print(status)
 }
 
@@ -126,13 +129,8 @@ func (s *session) status() (cluster.Status, error) {
 	if err := s.narrow(); err != nil {
 		return cluster.Status{}, err
 	}
-	answers, err := s.askAndCompare(agentapi.Status, func(answers []cluster.Answer) (nodes []string) {
-		for _, pod := range cluster.NewStatus(&s.snapshot, answers, s.scope).Pods {
-			if pod.Mismatch {
-				nodes = append(nodes, pod.Node)
-			}
-		}
-		return nodes
+	answers, err := s.askAndCompare(agentapi.Status, func(answers []cluster.Answer) []string {
+		return cluster.MismatchedNodes(&s.snapshot, answers, s.scope)
 	})
 	if err != nil {
 		return cluster.Status{}, err
