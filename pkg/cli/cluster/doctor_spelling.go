@@ -93,6 +93,9 @@ type spelling struct {
 	isAnnotation, onNamespace, saysAmbient bool
 }
 
+// misremembered are keys that people write for InjectionLabel, and that no slip of the finger explains.
+var misremembered = []string{"istio-inject", "istio.io/inject", "istio.io/injection", "istio.io/istio-injection"}
+
 // meantLabel returns the label for a mode that a key is or resembles, or "".
 func (c *labelChecker) meantLabel(key, value string, onNamespace bool) string {
 	seen := spelling{key: key, onNamespace: onNamespace, saysAmbient: strings.EqualFold(value, "ambient")}
@@ -105,9 +108,9 @@ func (c *labelChecker) meantLabel(key, value string, onNamespace bool) string {
 		injection = InjectionLabel
 	}
 	switch {
-	case resembles(key, value):
+	case resembles(key, value) || key == "istio.io/dataplane":
 		meant = annotation.DataplaneMode
-	case editsAtMost(strings.ToLower(key), injection, 2):
+	case editsAtMost(strings.ToLower(key), injection, 2) || onNamespace && slices.Contains(misremembered, key):
 		meant = injection
 	}
 	c.spellings[seen] = meant
