@@ -63,16 +63,19 @@ func NewExplainer(cmd *cobra.Command, targets string) *Explainer {
 	f.StringVar(&e.conn.Interface, "interface", "",
 		"interface that the connection uses; unset, eth0, or lo within the pod")
 	cmd.MarkFlagsMutuallyExclusive("to", "inbound")
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args)+min(len(e.files.names), 1) != 1 {
-			return errors.New("give either NAMESPACE/POD or -f FILE")
-		}
-		if len(args) > 0 && (e.gate != gate{} || e.files.recursive) {
-			return errors.New("--expect, --strict and -R are for manifests, so give -f FILE")
-		}
-		return nil
-	}
+	cmd.Args = func(_ *cobra.Command, args []string) error { return e.CheckSources(len(args)) }
 	return e
+}
+
+// CheckSources demands that the pods come from one source: the files, or one of so many others.
+func (e *Explainer) CheckSources(others int) error {
+	if others+min(len(e.files.names), 1) != 1 {
+		return errors.New("give either NAMESPACE/POD or -f FILE")
+	}
+	if others > 0 && (e.gate != gate{} || e.files.recursive) {
+		return errors.New("--expect, --strict and -R are for manifests, so give -f FILE")
+	}
+	return nil
 }
 
 // SplitPod reads NAMESPACE/POD, or a POD in the usual namespace.
@@ -135,13 +138,17 @@ func (e *Explainer) OpenedBy(conn *rules.Connection, application mesh.User) *rul
 	return &opened
 }
 
-// Pod prints what an agent knows of a pod.
-func (e *Explainer) Pod(known cluster.Explained) error {
+// Pods prints what the agents know of some pods.
+func (e *Explainer) Pods(pods ...cluster.Explained) error {
 	conn, err := e.Connection()
 	if err != nil {
 		return err
 	}
-	return e.print([]explain.End{explain.NewEnd(known, e.OpenedBy(conn, known.Pod.Application))})
+	var ends []explain.End
+	for _, known := range pods {
+		ends = append(ends, explain.NewEnd(known, e.OpenedBy(conn, known.Pod.Application)))
+	}
+	return e.print(ends)
 }
 
 func (e *Explainer) print(ends []explain.End) error {
@@ -154,7 +161,7 @@ func (e *Explainer) print(ends []explain.End) error {
 		texts[i] = text
 	}
 	write := func(p *Page) {
-		if len(ends) > 1 && e.Output.Format == "text" && !e.inFull && !e.traces() {
+		if len(ends) > 1 && len(e.files.names) > 0 && e.Output.Format == "text" && !e.inFull && !e.traces() {
 			writeWorkloads(p, ends)
 			return
 		}

@@ -170,7 +170,7 @@ func nodeExplain(ask Ask) *cobra.Command {
 		if reply.Pod == nil {
 			return errEmptyReply
 		}
-		return explainer.Pod(cluster.Explained{Pod: *reply.Pod, Node: reply.Node})
+		return explainer.Pods(cluster.Explained{Pod: *reply.Pod, Node: reply.Node})
 	}
 	return cmd
 }

@@ -140,12 +140,14 @@ func (o *Output) render(result Result) ([]byte, error) {
 	return page.Bytes(), nil
 }
 
-// Printing completes a command that takes no arguments, and prints what run returns in the usual format, as JSON,
-// or as one of the named documents.
+// Printing completes a command, which prints what run returns in the usual format, as JSON, or as one of the named
+// documents. Unless the command sets Args, it takes no arguments.
 func Printing(cmd *cobra.Command, usualFormat string, run func() (Result, error), documents ...string) *cobra.Command {
 	var output Output
 	output.Bind(cmd, append([]string{usualFormat, JSON}, documents...)...)
-	cmd.Args = cobra.NoArgs
+	if cmd.Args == nil {
+		cmd.Args = cobra.NoArgs
+	}
 	cmd.RunE = func(*cobra.Command, []string) error {
 		result, err := run()
 		if err != nil {

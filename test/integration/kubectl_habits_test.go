@@ -59,9 +59,16 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 
 	for _, name := range []string{
 		"web-1", "po/web-1", "pods/web-1", web.String(), shop + "/deploy/web", "deployment.apps/web", "sts/web",
-		"daemonset.v1.apps/web", "rs/web", "job.batch/web", "cj/web", "-l app=" + shop,
+		"daemonset.v1.apps/web", "rs/web", "job.batch/web", "cj/web", "-l app=" + shop, "pod web-1", "deploy web",
 	} {
 		Must(t, printsOnly(in("status -o name "+name), 0, "pod/web-1\n"))
+		Must(t, printsOnly(in("explain -o name "+name), 0, "pod/web-1\n"))
+	}
+	expose(n, "web", web)
+	for _, target := range []string{
+		"svc/web:80", "service/web:http", shop + "/svc/web:80", "web-1.web." + shop + ".svc.cluster.local:8080",
+	} {
+		Must(t, says(in("explain "+client.Name+" --to "+target), 0, "Server: "+web.String()+" Port: 8080"))
 	}
 	// Other tests' nodes have no agent in this namespace, and would be unknown if they were asked.
 	Must(t, errors.Join(
@@ -73,6 +80,9 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 		says(in("explain "+client.Name+" --to deploy/web:80"), 0, "Server: "+web.String()),
 		says(in("status deploy/idle"), 2, "has no pod that runs"),
 		says(in("status deploy/wob"), 2, "has no deployment "+shop+"/wob"),
+		says(in("status svc/web"), 2, "TYPE/NAME of a pod or a workload"),
+		says(in("explain -l app=wob"), 2, "has no pod that runs"),
+		says(in("explain deploy/web "+client.Name+" --to web:80"), 2, "one client"),
 		says(in("status -l app=wob"), 2, "has no pod that runs"),
 		says(in("status -l app=(("), 2, "-l"),
 		says(in("status -o jsonpath={.a"), 2, "unclosed"),
@@ -85,6 +95,7 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 	n.API(t, "PATCH", done.Path()+"/status", Object{"status": Object{"phase": "Succeeded"}})
 	names := v.kubectl("get pod -o name -n " + shop).Stdout
 	Must(t, says(in("status "+names), 0, "Captured: 2 of 2", done.String()+" has finished"))
+	Must(t, says(in("explain "+names), 0, "Pod: "+client.String(), "Pod: "+web.String(), done.String()+" has finished"))
 
 	n.API(t, "POST", "/api/v1/namespaces", Object{"metadata": Object{"name": "job"}})
 	n.NewPod("job", Spec{Name: "web"}).Add().Run()
@@ -101,6 +112,9 @@ func TestKubectlTakesNamesSelectorsAndFormats(t *testing.T) {
 	Must(t, errors.Join(
 		says(v.run("explain job/deploy/web"), 1, "Found 2 pods", "Pod: "+stray.String()),
 		printsOnly(v.run("doctor -n job -l app=web -o name"), 1, "pod/"+stray.Name+"\n"),
+		printsOnly(v.run("doctor job/deploy/web -o name"), 1, "pod/"+stray.Name+"\n"),
+		says(v.run("doctor job/good"), 0, "No problems found"),
+		says(v.run("explain job/good %s", stray), 1, "Pod: job/good", "which means nothing"),
 		says(v.survey("doctor", "job"), 1, "workload-label"),
 		says(v.survey("doctor -l good", "job"), 0, "No problems found"),
 	))

@@ -51,6 +51,11 @@ func ParseTarget(text, clientNamespace string) (Target, error) {
 		return target, nil
 	}
 	labels := strings.Split(strings.TrimSuffix(host, "."), ".")
+	if len(labels) > 3 && labels[2] != "svc" && labels[3] == "svc" && target.Port != 0 && !slices.Contains(labels, "") {
+		// A StatefulSet's pod is POD.SERVICE.NAMESPACE.svc.
+		target.Namespace, target.Pod = labels[2], labels[0]
+		return target, nil
+	}
 	if slices.Contains(labels, "") || len(labels) > 2 && labels[2] != "svc" {
 		return Target{}, fmt.Errorf("%w; for a name outside the cluster, give its address", bad)
 	}

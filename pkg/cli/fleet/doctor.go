@@ -13,11 +13,16 @@ import (
 
 func doctorCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "doctor",
+		Use:   "doctor [POD | NAMESPACE/POD | TYPE/NAME]...",
 		Short: "Look for what is wrong on each node and in the labels, and say how to fix it",
 		Long: "Show each node's findings, with like ones folded together, and the labels and annotations that do\n" +
 			"not do what their author meant. Without -n, it covers all namespaces.",
-		Example: "  " + program + " doctor\n  " + program + " doctor -n shop -o json",
+		Example:           "  " + program + " doctor\n  " + program + " doctor -n shop -o json",
+		ValidArgsFunction: g.completing(podArguments),
+		Args: func(_ *cobra.Command, args []string) error {
+			g.arguments = args
+			return nil
+		},
 	}
 	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
 		status, err := s.status()

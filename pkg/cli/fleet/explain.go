@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -13,7 +14,7 @@ import (
 
 func explainCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "explain (POD | NAMESPACE/POD | TYPE/NAME | -f FILE)",
+		Use:   "explain (POD | NAMESPACE/POD | TYPE/NAME)... | -l SELECTOR | -f FILE",
 		Short: "Say which mode a pod gets and why, and where a connection lands at both ends",
 		Long: "Say which mode a pod gets and why, and list its rules. With --to, say where that connection lands in\n" +
 			"the pod and in each kind of pod that can get it, and what decides that. A file needs no cluster, and\n" +
@@ -24,53 +25,75 @@ func explainCommand(g *globals) *cobra.Command {
 		ValidArgsFunction: g.completing(podArguments),
 	}
 	explainer := cli.NewExplainer(cmd, "SERVICE.NAMESPACE:PORT, NAMESPACE/POD:PORT, TYPE/NAME:PORT or IP:PORT")
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if len(args) == 0 {
+	g.bindSelector(cmd)
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if g.arguments = args; g.selects() {
+			return explainer.CheckSources(1)
+		}
+		return explainer.CheckSources(0)
+	}
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if !g.selects() {
 			return explainer.Manifests(g.usualNamespace())
 		}
-		s, pod, err := g.connectTo(cmd, args[0])
+		s, err := g.connectAsAnyone(cmd.Context(), cmd)
 		if err != nil {
 			return err
 		}
-		if explainer.To != "" {
-			return explainJourney(s, explainer, pod)
-		}
-		known, err := s.explainWithMistakes([]*cluster.Pod{pod})
-		if err != nil {
+		pods, err := s.subjects()
+		switch {
+		case err != nil:
 			return err
+		case explainer.To != "" && len(pods) > 1:
+			return errors.New("--to follows a connection from one client, so name only one")
+		case explainer.To != "":
+			return explainJourney(s, explainer, pods[0])
 		}
-		return explainer.Pod(known[0])
-	}
-	return cmd
-}
-
-// connectTo connects, and reads the pod that an argument names. Of a workload's pods it takes one that needs
-// attention, so that a healthy replica cannot hide it, and otherwise one that runs.
-func (g *globals) connectTo(cmd *cobra.Command, argument string) (*session, *cluster.Pod, error) {
-	s, err := g.connectAsAnyone(cmd.Context(), cmd)
-	if err != nil {
-		return nil, nil, err
-	}
-	pods, err := s.resolve(argument)
-	if err != nil {
-		return nil, nil, err
-	}
-	pod := pods[0]
-	if len(pods) > 1 {
 		known, err := s.explainWithMistakes(pods)
 		if err != nil {
-			return nil, nil, err
+			return err
 		}
-		at := slices.IndexFunc(known, func(k cluster.Explained) bool { return !explain.NewEnd(k, nil).Healthy() })
-		if at < 0 {
-			at = max(slices.IndexFunc(pods, (*cluster.Pod).Running), 0)
-		}
-		pod = pods[at]
-		cmd.PrintErrf("Found %d pods, using pod/%s\n", len(pods), cli.EscapeLine(pod.Name))
+		return explainer.Pods(known...)
 	}
-	// A target that names no namespace is in the client's.
-	s.usual = pod.Namespace
-	return s, pod, nil
+	return offerNames(cmd, func(ends []explain.End) (names []string) {
+		for _, end := range ends {
+			names = append(names, end.Namespace+"/"+end.Name)
+		}
+		return names
+	})
+}
+
+// subjects returns one pod for each name, or one for the selector.
+func (s *session) subjects() (pods []*cluster.Pod, err error) {
+	groups, err := s.chosenPods()
+	if err != nil {
+		return nil, err
+	}
+	for _, group := range groups {
+		pod, err := s.pickOne(group)
+		if err != nil {
+			return nil, err
+		}
+		pods = append(pods, pod)
+	}
+	return pods, nil
+}
+
+// pickOne takes a pod that needs attention, so that a healthy replica cannot hide it, and otherwise one that runs.
+func (s *session) pickOne(pods []*cluster.Pod) (*cluster.Pod, error) {
+	if len(pods) == 1 {
+		return pods[0], nil
+	}
+	known, err := s.explainWithMistakes(pods)
+	if err != nil {
+		return nil, err
+	}
+	at := slices.IndexFunc(known, func(k cluster.Explained) bool { return !explain.NewEnd(k, nil).Healthy() })
+	if at < 0 {
+		at = max(slices.IndexFunc(pods, (*cluster.Pod).Running), 0)
+	}
+	s.cmd.PrintErrf("Found %d pods, using pod/%s\n", len(pods), cli.EscapeLine(pods[at].Name))
+	return pods[at], nil
 }
 
 // explain returns what is known of each pod, in their order.

@@ -22,7 +22,9 @@ func explainJourney(s *session, explainer *cli.Explainer, client *cluster.Pod) e
 	if err != nil {
 		return err
 	}
-	target, err := explain.ParseTarget(explainer.To, client.Namespace)
+	// A target that names no namespace is in the client's.
+	s.usual = client.Namespace
+	target, err := s.parseTarget(explainer.To)
 	if err != nil {
 		return err
 	}

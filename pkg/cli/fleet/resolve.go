@@ -40,7 +40,11 @@ func (s *session) resolve(argument string) ([]*cluster.Pod, error) {
 			return s.podsOfObject(resource, parts[0], parts[2])
 		}
 	}
-	return nil, fmt.Errorf("%q is not NAMESPACE/POD, or TYPE/NAME of a pod or a workload", argument)
+	return nil, errNoName(argument)
+}
+
+func errNoName(argument string) error {
+	return fmt.Errorf("%q is not NAMESPACE/POD, or TYPE/NAME of a pod or a workload", argument)
 }
 
 // resolvePair tries both meanings of an argument such as job/x, since a namespace can have the name of a type.
@@ -53,6 +57,9 @@ func (s *session) resolvePair(first, name string) ([]*cluster.Pod, error) {
 	}
 	resource, isType := s.resourceFor(first)
 	if !isType {
+		if _, isNamespace := s.snapshot.Namespaces[first]; !resource.Empty() && !isNamespace && errors.Is(err, errNotFound) {
+			err = errNoName(first + "/" + name)
+		}
 		return pods, err
 	}
 	ofType, typeErr := s.podsOfObject(resource, s.usual, name)

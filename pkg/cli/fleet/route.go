@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -11,6 +12,18 @@ import (
 	"istio-cni/pkg/cli/cluster"
 	"istio-cni/pkg/cli/explain"
 )
+
+// parseTarget also takes a Service as kubectl names it. As in resolvePair, a namespace of that name comes first.
+func (s *session) parseTarget(text string) (explain.Target, error) {
+	parts := strings.Split(text, "/")
+	if _, isNamespace := s.snapshot.Namespaces[parts[0]]; len(parts) == 2 && !isNamespace {
+		parts = slices.Insert(parts, 0, s.usual)
+	}
+	if len(parts) == 3 && slices.Contains([]string{"svc", "service", "services"}, strings.ToLower(parts[1])) {
+		return explain.ParseTarget(parts[2], parts[0])
+	}
+	return explain.ParseTarget(text, s.usual)
+}
 
 // route finds where a target leads. It fills in the query's Service and Slices, if there is one.
 func (s *session) route(q explain.ServiceQuery) (explain.Route, error) {

@@ -1,10 +1,12 @@
 package fleet
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/labels"
@@ -18,6 +20,11 @@ import (
 // bindSelection defines --node, -A and -l.
 func (g *globals) bindSelection(cmd *cobra.Command) {
 	g.bindNode(cmd)
+	g.bindSelector(cmd)
+}
+
+// bindSelector defines -A and -l.
+func (g *globals) bindSelector(cmd *cobra.Command) {
 	flags := genericclioptions.ResourceBuilderFlags{LabelSelector: &g.selector, AllNamespaces: &g.allNamespaces}
 	flags.AddFlags(cmd.Flags())
 }
@@ -36,25 +43,61 @@ func (g *globals) checkSelection() error {
 // selects reports whether the command is about certain pods, and not about whole namespaces.
 func (g *globals) selects() bool { return g.selector != "" || len(g.arguments) > 0 }
 
-// namedPods returns each pod that the arguments name, once. It passes over those that have finished, since
-// kubectl get pod -o name lists them too.
-func (s *session) namedPods() (pods []*cluster.Pod, err error) {
-	seen := map[string]bool{}
-	for _, argument := range s.arguments {
-		named, err := s.resolve(argument)
-		if errors.Is(err, errFinished) && len(s.arguments) > 1 {
-			s.cmd.PrintErrf("%s: %s\n", program, cli.EscapeLine(err.Error()))
-		} else if err != nil {
-			return nil, err
+// errEmptySelection keeps a misspelt selector from passing for an all-clear.
+var errEmptySelection = fmt.Errorf("the selection %w", errNoPods)
+
+// chosenPods returns the pods of each name, or else those of the selector. No group is empty. It passes over pods
+// that have finished, since kubectl get pod -o name lists them too.
+func (s *session) chosenPods() (groups [][]*cluster.Pod, err error) {
+	if s.selector != "" {
+		pods, err := s.podsOn(s.node)
+		if err != nil || len(pods) == 0 {
+			return nil, cmp.Or(err, errEmptySelection)
 		}
-		for _, pod := range named {
-			if !seen[pod.Key()] && (s.node == "" || s.node == pod.Spec.NodeName) {
-				pods = append(pods, pod)
-			}
-			seen[pod.Key()] = true
+		return append(groups, pods), nil
+	}
+	names := s.qualifiedArguments()
+	for _, name := range names {
+		switch pods, err := s.resolve(name); {
+		case errors.Is(err, errFinished) && len(names) > 1:
+			s.cmd.PrintErrf("%s: %s\n", program, cli.EscapeLine(err.Error()))
+		case err != nil:
+			return nil, err
+		default:
+			groups = append(groups, pods)
 		}
 	}
-	return pods, nil
+	if len(groups) == 0 {
+		return nil, errEmptySelection
+	}
+	return groups, nil
+}
+
+// qualifiedArguments turns kubectl's TYPE NAME... into TYPE/NAME...
+func (s *session) qualifiedArguments() (names []string) {
+	if len(s.arguments) < 2 || strings.Contains(strings.Join(s.arguments, ""), "/") {
+		return s.arguments
+	}
+	if _, isType := s.resourceFor(s.arguments[0]); !isType {
+		return s.arguments
+	}
+	for _, name := range s.arguments[1:] {
+		names = append(names, s.usual+"/"+s.arguments[0]+"/"+name)
+	}
+	return names
+}
+
+// namedPods returns each pod that the arguments name, once.
+func (s *session) namedPods() (pods []*cluster.Pod, err error) {
+	groups, err := s.chosenPods()
+	seen := map[string]bool{}
+	for _, pod := range slices.Concat(groups...) {
+		if !seen[pod.Key()] && (s.node == "" || s.node == pod.Spec.NodeName) {
+			pods = append(pods, pod)
+		}
+		seen[pod.Key()] = true
+	}
+	return pods, err
 }
 
 // narrow reads the pods that -n, -l or the arguments choose, and keeps the session to their nodes. A report must not
@@ -75,8 +118,7 @@ func (s *session) narrow() error {
 		return nil
 	}
 	if len(s.snapshot.Pods) == 0 {
-		// A misspelt selector must not pass for an all-clear.
-		return fmt.Errorf("the selection %w", errNoPods)
+		return errEmptySelection
 	}
 	maps.DeleteFunc(s.snapshot.Namespaces, func(name string, _ cluster.Object) bool { return !namespaces[name] })
 	s.selected = keysOf(s.snapshot.Pods)
