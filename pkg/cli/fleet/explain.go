@@ -110,5 +110,9 @@ func (s *session) explain(pods []*cluster.Pod) ([]cluster.Explained, error) {
 		known[i] = cluster.Explain(&s.snapshot, pods[i], answer)
 		return nil
 	})
+	if errors.Is(err, errForbidden) {
+		// Each pod has what the API tells of it, as for a tenant, and names the refusal.
+		return known, nil
+	}
 	return known, err
 }

@@ -20,3 +20,10 @@ func TestWideIsForEachCommandAndCutsNoList(t *testing.T) {
 	w.expect("version -o wide", 0, "n2, n3, n4, n5")
 	w.expect("doctor -o wide", 1, "n4, n5")
 }
+
+func TestExplainServesWhoeverMayNotAskAnAgent(t *testing.T) {
+	w, _, _ := healthyWorld(t)
+	w.Forbid("portforward")
+	w.expect("explain cart", 1, "Mode: ambient", "State: unknown", "portforward is forbidden")
+	w.expect("explain cart --to shop/db:80", 1, "Verdict: undecided")
+}

@@ -31,6 +31,10 @@ func (s *session) route(q explain.ServiceQuery) (explain.Route, error) {
 	if target.Pod != "" {
 		return s.routeToPods(target, q.Client)
 	}
+	if s.tenant && target.Addr.IsValid() {
+		const note = "you may not look for what has this address, so only the client is traced"
+		return explain.Route{To: netip.AddrPortFrom(target.Addr, target.Port), Notes: []string{note}}, nil
+	}
 	service, err := s.findService(target)
 	if err != nil {
 		return explain.Route{}, err

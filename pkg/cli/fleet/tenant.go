@@ -29,6 +29,10 @@ func (g *globals) connectAsAnyone(ctx context.Context, cmd *cobra.Command) (*ses
 		s.tenant = true
 		s.snapshot.Install = cluster.NewInstall(cmp.Or(s.istioNamespace, usualIstioNamespace), nil, nil)
 		s.snapshot.Namespaces = map[string]cluster.Object{}
+		// A tenant may not list all namespaces' pods, so the context's is the default.
+		if s.scope == "" && !s.allNamespaces && len(s.arguments) == 0 {
+			s.scope = cluster.Scope(s.usual)
+		}
 		return s, nil
 	}
 	if err != nil {
@@ -56,11 +60,8 @@ func (s *session) explainToTenant(pods []*cluster.Pod) ([]cluster.Explained, err
 	return known, nil
 }
 
-// tenantStatus is never healthy. Without -n or -A, it is about the context's namespace.
+// tenantStatus is never healthy.
 func (s *session) tenantStatus() (cluster.Status, error) {
-	if s.scope == "" && !s.allNamespaces && len(s.arguments) == 0 {
-		s.scope = cluster.Scope(s.usual)
-	}
 	if err := s.narrow(); err != nil {
 		return cluster.Status{}, err
 	}
