@@ -20,10 +20,10 @@ import (
 )
 
 const (
-	// atOnce is how many agents are asked at a time. A silent one holds its place until the timeout.
-	atOnce = 256
-	// listsAtOnce is how many lists the API server is asked for at a time.
-	listsAtOnce = 64
+	// atOnce is how many requests are under way at a time. Each answer can be large.
+	atOnce = 64
+	// statusAtOnce is that for an agent's status, which is small. A silent agent holds its place until the timeout.
+	statusAtOnce = 256
 )
 
 // A question is for one node's agent.
@@ -76,6 +76,9 @@ func (s *session) startAsking(questions []question, take func(int, cluster.Answe
 	failures := make([]error, len(questions))
 	group, ctx := errgroup.WithContext(s.ctx)
 	group.SetLimit(atOnce)
+	if len(questions) > 0 && questions[0].op == agentapi.Status {
+		group.SetLimit(statusAtOnce)
+	}
 	for i, q := range questions {
 		group.Go(func() error {
 			defer bar.advance()
@@ -226,7 +229,7 @@ func (s *session) askAndCompare(
 func (s *session) dropDeparted(nodes []string) error {
 	current := make([][]*cluster.Pod, len(nodes))
 	var group errgroup.Group
-	group.SetLimit(listsAtOnce)
+	group.SetLimit(atOnce)
 	for i, node := range nodes {
 		group.Go(func() (err error) {
 			current[i], err = s.podsOn(node)

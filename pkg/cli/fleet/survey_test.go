@@ -199,9 +199,9 @@ func TestSoManyAgentsAreAskedAtATime(t *testing.T) {
 	wait := func() {
 		defer asking.Add(-1)
 		switch count := asking.Add(1); {
-		case count == atOnce:
+		case count == statusAtOnce:
 			release()
-		case count > atOnce:
+		case count > statusAtOnce:
 			t.Errorf("%d agents are asked at once", count)
 		}
 		select {
@@ -209,10 +209,10 @@ func TestSoManyAgentsAreAskedAtATime(t *testing.T) {
 		case <-t.Context().Done():
 		}
 	}
-	for i := range atOnce + 10 {
+	for i := range statusAtOnce + 10 {
 		w.addNode(fmt.Sprint("n", i), agent{node: fmt.Sprint("n", i), before: wait})
 	}
-	w.expect("status --agent-timeout 30s", 0, fmt.Sprintf("on %d nodes", atOnce+10))
+	w.expect("status --agent-timeout 30s", 0, fmt.Sprintf("on %d nodes", statusAtOnce+10))
 }
 
 func TestAnInterruptIsNoVerdict(t *testing.T) {
