@@ -8,14 +8,6 @@ import (
 	. "istio-cni/test/internal/fixture"
 )
 
-// silentOn fails if a command printed one of the words.
-func silentOn(out Output, words ...string) (err error) {
-	for _, word := range words {
-		err = errors.Join(err, Expect(!strings.Contains(out.Stdout, word), "%q is in: %s", word, out.Stdout))
-	}
-	return err
-}
-
 // defineIstioKind defines one of Istio's policies until the test ends.
 func defineIstioKind(t *testing.T, version, plural, kind string) {
 	path := foreignKind{"security.istio.io", version, plural, kind, "Namespaced"}.define(t)
@@ -49,7 +41,7 @@ func TestKubectlJudgesAConnection(t *testing.T) {
 	Eventually(t, soon, func() error { return says(toWeb(client), 0, clear, "Next: kubectl logs") })
 	Must(t, errors.Join(
 		says(toWeb(outsider), 0, "Verdict: undecided", "Not checked: PeerAuthentication", "does not have this kind"),
-		silentOn(toWeb(client), "Not seen"),
+		omits(toWeb(client), "Not seen"),
 	))
 
 	const networking = "networking.k8s.io/v1"
@@ -117,5 +109,5 @@ func TestStatusFindsProbesThatAreDropped(t *testing.T) {
 
 	// Now the application is merely unready.
 	Run(t, pod.NS, "", "nft", "delete", "table", "ip", "deny")
-	Must(t, errors.Join(both(0)(), silentOn(n.Operator("status"), "health probe")))
+	Must(t, errors.Join(both(0)(), omits(n.Operator("status"), "health probe")))
 }

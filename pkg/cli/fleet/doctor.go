@@ -24,7 +24,12 @@ func doctorCommand(g *globals) *cobra.Command {
 			return nil
 		},
 	}
-	return g.acrossNodes(cmd, func(s *session) (cli.Result, error) {
+	g.bindSelection(cmd)
+	return cli.Printing(cmd, "table", func() (cli.Result, error) {
+		s, err := g.connectToNodes(cmd)
+		if err != nil {
+			return cli.Result{}, err
+		}
 		status, err := s.status()
 		if err != nil {
 			return cli.Result{}, err

@@ -13,7 +13,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime/debug"
 	"strings"
 	"syscall"
 	"time"
@@ -92,20 +91,6 @@ type globals struct {
 
 func (g *globals) bindNode(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&g.node, "node", "", "look at this node alone")
-}
-
-// acrossNodes is cli.Printing for a command that covers many nodes. It adds --node, -A and -l.
-func (g *globals) acrossNodes(cmd *cobra.Command, run func(*session) (cli.Result, error)) *cobra.Command {
-	g.bindSelection(cmd)
-	return cli.Printing(cmd, "table", func() (cli.Result, error) {
-		s, err := g.connectToNodes(cmd)
-		if err != nil {
-			return cli.Result{}, err
-		}
-		// The snapshot is garbage afterwards, and a large cluster's printed form needs its room.
-		defer debug.FreeOSMemory()
-		return run(s)
-	})
 }
 
 // usualNamespace is that of a pod which names none. As in kubectl, the context's is the default.
