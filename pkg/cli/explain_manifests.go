@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -19,6 +20,8 @@ import (
 type manifests struct {
 	pods       []filedPod
 	namespaces map[string]mesh.Meta
+	// replaced are the Namespaces that a later file defines again, as the overlays for several clusters do.
+	replaced []mesh.Meta
 	// incomplete says that something was passed over, with a warning.
 	incomplete bool
 }
@@ -54,7 +57,7 @@ func (e *Explainer) Manifests(namespace string) error {
 		end.Problem = cmp.Or(end.Problem, e.gate.objection(end))
 		ends = append(ends, end)
 	}
-	passes := e.checkNamespaces(unused)
+	passes := e.checkNamespaces(slices.AppendSeq(input.replaced, maps.Values(unused)))
 	if err := e.print(ends); err != nil {
 		return err
 	}
@@ -77,11 +80,12 @@ func (e *Explainer) draft(pod filedPod, input manifests) (draft explain.Draft, e
 	return draft, err
 }
 
-// checkNamespaces warns of the mistakes in Namespaces that have no pod in the input, and reports whether they pass.
-func (e *Explainer) checkNamespaces(namespaces map[string]mesh.Meta) bool {
+// checkNamespaces warns of the mistakes in Namespaces that hold for no pod, and reports whether they pass.
+func (e *Explainer) checkNamespaces(namespaces []mesh.Meta) bool {
 	passes := true
-	for _, name := range slices.Sorted(maps.Keys(namespaces)) {
-		for _, m := range cluster.NamespaceMistakes(e.mesh, namespaces[name]) {
+	slices.SortStableFunc(namespaces, func(a, b mesh.Meta) int { return cmp.Compare(a.Name, b.Name) })
+	for _, namespace := range namespaces {
+		for _, m := range cluster.NamespaceMistakes(e.mesh, namespace) {
 			warn(e.cmd, m.Problem+" "+m.Fix)
 			passes = passes && !m.IsError() && !e.gate.strict
 		}
@@ -105,7 +109,12 @@ func (e *Explainer) parseFiles() (manifests, error) {
 		for _, pod := range contents.Pods {
 			all.pods = append(all.pods, filedPod{pod, f.name})
 		}
-		maps.Copy(all.namespaces, contents.Namespaces)
+		for name, namespace := range contents.Namespaces {
+			if earlier, seen := all.namespaces[name]; seen && !reflect.DeepEqual(earlier, namespace) {
+				all.replaced = append(all.replaced, earlier)
+			}
+			all.namespaces[name] = namespace
+		}
 		names = append(names, f.name)
 	}
 	if len(all.pods) == 0 {

@@ -145,3 +145,15 @@ func TestGateChecksANamespaceWithNoPod(t *testing.T) {
 		t.Errorf("it exits with %d\n%s", status, out)
 	}
 }
+
+func TestGateChecksEachOverlaysNamespace(t *testing.T) {
+	later := filepath.Join(t.TempDir(), "prod.yaml")
+	if err := os.WriteFile(later, []byte(job+"---\n"+ambientShop), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for earlier, want := range map[string]int{ambientShop: 0, strings.Replace(ambientShop, ": ambient", ": ambeint", 1): 1} {
+		if status, out := gateOn(earlier, "-f", "-", "-f", later); status != want {
+			t.Errorf("it exits with %d after %s\n%s", status, earlier, out)
+		}
+	}
+}
