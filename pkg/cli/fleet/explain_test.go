@@ -76,5 +76,6 @@ spec:
 	}
 	w.expect("explain -f "+path, 0, "Pod: shop/cart Mode: ambient")
 	w.expect("explain -n other -f "+path, 0, "Pod: other/cart")
+	w.expect("explain -o name -f "+path, 2, "-o name is for pods in a cluster")
 	w.expect("annotate -f "+path, 0, "default/istio-cni")
 }

@@ -43,12 +43,14 @@ func offerFormats(cmd *cobra.Command) {
 	}
 }
 
+var errNoNames = errors.New("-o name is for pods in a cluster, and not for connections or manifests")
+
 // offerNames gives -o name to a command whose JSON form is a T. pods returns NAMESPACE/POD of those to print.
 func offerNames[T any](cmd *cobra.Command, pods func(T) []string) *cobra.Command {
 	convert := func(value any) ([]byte, error) {
 		result, ok := value.(T)
-		if !ok {
-			return nil, errors.New("this answer names no pods")
+		if !ok || cmd.Flags().Changed("filename") {
+			return nil, errNoNames
 		}
 		var page cli.Page
 		for _, key := range slices.Compact(slices.Sorted(slices.Values(pods(result)))) {
