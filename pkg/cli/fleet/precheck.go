@@ -17,7 +17,7 @@ func precheckCommand(g *globals) *cobra.Command {
 		Short: "Say what would differ after switching from Istio's CNI, and how to switch",
 		Long: "On a cluster that runs Istio's CNI, say what would differ after switching, for each setting and each\n" +
 			"pod, and print the command for the next step. It asks the agents only whether they are ours.",
-		Example: "  " + program + " precheck --image registry.example/install-cni:0.2.0",
+		Example: "  " + program + " precheck --image registry.example/install-cni:0.1.0",
 	}
 	var target cluster.SwitchTarget
 	cmd.Flags().StringVar(&target.Image, "image", "REGISTRY/install-cni:"+agentapi.Version, "image to name in the command")

@@ -29,7 +29,7 @@ type agentVersion struct {
 func versionCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "version",
-		Short:   "Show the versions of this plugin and of the agents",
+		Short:   "Show the versions of this kubectl plugin and of the agents",
 		Example: "  " + program + " version\n  " + program + " version --client",
 	}
 	g.bindNode(cmd)
