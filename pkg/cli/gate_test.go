@@ -151,7 +151,8 @@ func TestGateChecksEachOverlaysNamespace(t *testing.T) {
 	if err := os.WriteFile(later, []byte(job+"---\n"+ambientShop), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	for earlier, want := range map[string]int{ambientShop: 0, strings.Replace(ambientShop, ": ambient", ": ambeint", 1): 1} {
+	misspelt := strings.Replace(ambientShop, ": ambient", ": ambeint", 1)
+	for earlier, want := range map[string]int{ambientShop: 0, misspelt: 1} {
 		if status, out := gateOn(earlier, "-f", "-", "-f", later); status != want {
 			t.Errorf("it exits with %d after %s\n%s", status, earlier, out)
 		}

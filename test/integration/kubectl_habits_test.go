@@ -180,7 +180,7 @@ func TestKubectlAsATenant(t *testing.T) {
 		says(v.run("status -n %s --wait", shop), 2, notAsked),
 		says(v.run("status -A"), 2, "forbidden"),
 		says(v.run("explain %s --to %[1]s:80", pod), 1, notAsked, "no agent has confirmed"),
-		says(v.run("explain %s --to 192.0.2.7:80", pod), 1, "Would land on: 15001", "only the client is traced"),
+		says(v.run("explain %s --to 192.0.2.7:80", pod), 1, "Verdict: undecided", "only the client is traced"),
 	))
 	grant("namespaces")
 	Eventually(t, soon, func() error {

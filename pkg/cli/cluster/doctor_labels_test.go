@@ -36,21 +36,18 @@ func TestEachMistakeIsFoundOnce(t *testing.T) {
 			"istio.io/dataplane-mode: Ambient", podYAML{}),
 		"shop/cart has the label istio.io/dataplane_mode=":  in("", podYAML{Labels: "istio.io/dataplane_mode: ambient"}),
 		"has the label dataplane-mode=ambient":              in("dataplane-mode: ambient", podYAML{}),
-		"has the label istio-inject=":                       in("istio-inject: enabled", podYAML{}),
-		"has the label istio.io/injection=":                 in("istio.io/injection: enabled", podYAML{}),
-		"has the label istio.io/dataplane=":                 in("istio.io/dataplane: ambient", podYAML{}),
 		"as an annotation":                                  in("", podYAML{Annotations: ambient}),
 		`istio-injection="true", which turns injection off`: in(`istio-injection: "true"`, podYAML{}),
-		"both-modes: ":                                      in(ambient+", "+injected, podYAML{Annotations: injectedAnnotation}),
-		"the injector passed it over":                       in(injected, podYAML{}),
-		"no injector's webhook":                             in("istio.io/rev: gone", podYAML{}),
-		"beats its own":                                     in("istio-injection: disabled", podYAML{Labels: `sidecar.istio.io/inject: "true"`}),
-		"selects by labels":                                 in("", podYAML{Annotations: `sidecar.istio.io/inject: "true"`}),
-		"host-network: shop/cart has":                       in("", podYAML{Labels: ambient, Spec: "hostNetwork: true"}),
-		"is selected for the ambient":                       in(ambient, podYAML{Spec: "hostNetwork: true"}),
-		"is meant to have a sidecar":                        in(injected, podYAML{Spec: "hostNetwork: true"}),
-		"ignored-annotation: ":                              in(ambient, podYAML{Annotations: excludes}),
-		`redirection="disabled" by hand`:                    in(ambient, podYAML{Annotations: "ambient.istio.io/redirection: disabled"}),
+		"both-modes: ":                   in(ambient+", "+injected, podYAML{Annotations: injectedAnnotation}),
+		"the injector passed it over":    in(injected, podYAML{}),
+		"no injector's webhook":          in("istio.io/rev: gone", podYAML{}),
+		"beats its own":                  in("istio-injection: disabled", podYAML{Labels: `sidecar.istio.io/inject: "true"`}),
+		"selects by labels":              in("", podYAML{Annotations: `sidecar.istio.io/inject: "true"`}),
+		"host-network: shop/cart has":    in("", podYAML{Labels: ambient, Spec: "hostNetwork: true"}),
+		"is selected for the ambient":    in(ambient, podYAML{Spec: "hostNetwork: true"}),
+		"is meant to have a sidecar":     in(injected, podYAML{Spec: "hostNetwork: true"}),
+		"ignored-annotation: ":           in(ambient, podYAML{Annotations: excludes}),
+		`redirection="disabled" by hand`: in(ambient, podYAML{Annotations: "ambient.istio.io/redirection: disabled"}),
 		"makes its peers send it HBONE": in("", podYAML{Annotations: `kubectl.kubernetes.io/last-applied-configuration:
 			'{"metadata":{"annotations":{"ambient.istio.io/redirection":"enabled"}}}'`}),
 		"excluded-namespace: The namespace": {Variables: "EXCLUDE_NAMESPACES: shop", NamespaceLabels: ambient},
@@ -66,6 +63,17 @@ func TestEachMistakeIsFoundOnce(t *testing.T) {
 	}
 }
 
+func TestAMisrememberedKeyIsFound(t *testing.T) {
+	for label, want := range map[string]int{
+		"istio-inject: enabled": 1, "istio.io/injection: enabled": 1, "istio.io/dataplane: ambient": 1,
+		"example.com/injection: enabled": 0, "example.com/dataplane: ambient": 0,
+	} {
+		if got := problems(t, setup{NamespaceLabels: label}); len(got) != want {
+			t.Errorf("%s gives %q", label, got)
+		}
+	}
+}
+
 func TestWhatIsMeantIsNoFinding(t *testing.T) {
 	for _, c := range []setup{
 		{},
@@ -74,7 +82,6 @@ func TestWhatIsMeantIsNoFinding(t *testing.T) {
 		{NamespaceLabels: injected, podYAML: podYAML{Annotations: injectedAnnotation + ", " + excludes}},
 		{NamespaceLabels: injected, podYAML: podYAML{Labels: `sidecar.istio.io/inject: "false"`}},
 		{NamespaceLabels: "example.com/dataplane-mode: dpdk"},
-		{NamespaceLabels: "example.com/injection: enabled, example.com/dataplane: ambient"},
 		{
 			NamespaceLabels: "istio.io/dataplane-mode: canary",
 			Variables: `AMBIENT_ENABLEMENT_SELECTOR: "[{namespaceSelector:

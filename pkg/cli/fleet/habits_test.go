@@ -9,7 +9,9 @@ import (
 
 func TestWideIsForEachCommandAndCutsNoList(t *testing.T) {
 	w, _, _ := healthyWorld(t)
-	for _, line := range []string{"status", "doctor", "report", "precheck", "explain cart", "explain cart --to shop/db:80"} {
+	for _, line := range []string{
+		"status", "doctor", "report", "precheck", "explain cart", "explain cart --to shop/db:80",
+	} {
 		w.expect(line+" -o wide", 0)
 	}
 	for i := range 6 {

@@ -24,7 +24,9 @@ const (
 )
 
 // forwardByChannels makes the request through a WebSocket with channelProtocol.
-func (a *apiServer) forwardByChannels(ctx context.Context, pod *cluster.Pod, port uint16, path string) (response, error) {
+func (a *apiServer) forwardByChannels(
+	ctx context.Context, pod *cluster.Pod, port uint16, path string,
+) (response, error) {
 	url := a.portForward(pod).Param("ports", strconv.Itoa(int(port))).URL()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url.String(), nil)
 	if err != nil {
