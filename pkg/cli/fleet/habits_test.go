@@ -29,3 +29,10 @@ func TestExplainServesWhoeverMayNotAskAnAgent(t *testing.T) {
 	w.expect("explain cart", 1, "Mode: ambient", "State: unknown", "portforward is forbidden")
 	w.expect("explain cart --to shop/db:80", 1, "Verdict: undecided")
 }
+
+func TestWaitSaysWhatItWaitsFor(t *testing.T) {
+	w, _, _ := healthyWorld(t)
+	w.expect("status --wait", 0, "!Waiting.")
+	w.serve("b", nil)
+	w.expect("status --wait --timeout 0s", 1, "Waiting. Captured: 1 of 2 mesh pods, on 2 nodes. Unknown: 1 node.")
+}

@@ -52,8 +52,11 @@ func (p poller) run() error {
 			if err := p.print(status); err != nil && !errors.Is(err, cli.ErrUnhealthy) {
 				return err
 			}
-			fallthrough
+			last, outcome = new(status), nil
 		default:
+			if !p.watch && !status.Healthy && (last == nil || summary(*last) != summary(status)) {
+				p.cmd.PrintErrf("Waiting. %s\n", cli.EscapeLine(summary(status)))
+			}
 			last, outcome = new(status), nil
 		}
 		if p.wait && err == nil && status.Healthy || !pause(ctx) {
