@@ -66,7 +66,7 @@ func TestEachMistakeIsFoundOnce(t *testing.T) {
 func TestAMisrememberedKeyIsFound(t *testing.T) {
 	for label, want := range map[string]int{
 		"istio-inject: enabled": 1, "istio.io/injection: enabled": 1, "istio.io/dataplane: ambient": 1,
-		"example.com/injection: enabled": 0, "example.com/dataplane: ambient": 0,
+		`sidecar.istio.io/inject: "true"`: 1, "example.com/injection: enabled": 0, "example.com/dataplane: ambient": 0,
 	} {
 		if got := problems(t, setup{NamespaceLabels: label}); len(got) != want {
 			t.Errorf("%s gives %q", label, got)

@@ -94,7 +94,9 @@ type spelling struct {
 }
 
 // misremembered are keys that people write for InjectionLabel, and that no slip of the finger explains.
-var misremembered = []string{"istio-inject", "istio.io/inject", "istio.io/injection", "istio.io/istio-injection"}
+var misremembered = []string{
+	"istio-inject", "istio.io/inject", "istio.io/injection", "istio.io/istio-injection", annotation.Inject,
+}
 
 // meantLabel returns the label for a mode that a key is or resembles, or "".
 func (c *labelChecker) meantLabel(key, value string, onNamespace bool) string {
