@@ -68,7 +68,8 @@ type DaemonSet struct {
 	ownedMeta `json:"metadata"`
 	Status    updateStatus
 	Spec      struct {
-		Template struct {
+		UpdateStrategy struct{ Type string }
+		Template       struct {
 			Spec struct {
 				HostNetwork bool
 				Containers  []AgentContainer

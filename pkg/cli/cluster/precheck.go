@@ -13,7 +13,7 @@ import (
 type PrecheckResult struct {
 	// Ready says that nothing stands against switching.
 	Ready bool `json:"ready"`
-	// Image is the one that the DaemonSet runs now.
+	// Image is the DaemonSet's. During a trial, a node may run another.
 	Image    string `json:"image,omitempty"`
 	MeshPods int    `json:"meshPods"`
 	// Switched says whether our agent is there already, and SwitchedNodes says where it runs.
@@ -28,6 +28,8 @@ type PrecheckResult struct {
 	Command string `json:"command,omitempty"`
 	// Trial says that Command changes no node until its agent's pod is deleted.
 	Trial bool `json:"trial"`
+	// InTrial says that the DaemonSet has our agent, and still the update strategy of a trial.
+	InTrial bool `json:"-"`
 }
 
 // SwitchTarget is what to switch to.
@@ -73,6 +75,7 @@ func (c *prechecker) checkInstall(answers []Answer, target SwitchTarget) Prechec
 		Switched: rollout.progress, SwitchedNodes: rollout.ourNodes,
 	}
 	result.Command, result.Trial = c.nextCommand(target, rollout.progress)
+	result.InTrial = rollout.progress != NotSwitched && daemonSet.Spec.UpdateStrategy.Type == "OnDelete"
 	for _, pod := range c.Pods {
 		if plan, _ := c.Plan(pod); plan.Mode != mesh.None && !pod.Terminating {
 			result.MeshPods++

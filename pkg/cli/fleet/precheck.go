@@ -51,7 +51,7 @@ func precheckCommand(g *globals) *cobra.Command {
 
 func writePrecheck(p *cli.Page, result cluster.PrecheckResult) {
 	if result.Image != "" {
-		p.Field("Runs now", result.Image)
+		p.Field("Image", result.Image)
 		p.Field("Switched", describeProgress(p, result))
 		p.Row("Mesh pods:", result.MeshPods)
 		p.Field("Back end", result.Backend+", with the command below")
@@ -97,10 +97,12 @@ func describeCommand(result cluster.PrecheckResult) string {
 	switch {
 	case result.Trial:
 		return "To start a trial, in which a node switches only when you delete its agent's pod:"
+	case result.InTrial:
+		return "A trial is on, so a node switches when you delete its agent's pod. To end it, and switch any other nodes:"
 	case result.Switched == cluster.Switched:
 		return "To change its image:"
 	case result.Switched == cluster.PartlySwitched:
-		return "To end the trial, and switch the remaining nodes:"
+		return "To switch the remaining nodes:"
 	}
 	return "To switch every node, in a rolling update:"
 }

@@ -153,7 +153,7 @@ func TestPrecheckBesideIstiosAgents(t *testing.T) {
 	w := newWorld(t)
 	w.addNode("a", nil)
 	check := func() {
-		w.expect("precheck --image new/cni:2", 0, "Runs now: old/install-cni:1", "Switched: no", "Back end: nftables",
+		w.expect("precheck --image new/cni:2", 0, "Image: old/install-cni:1", "Switched: no", "Back end: nftables",
 			"HOUSE_RULE is not a setting", "!Fix: Nothing", "Nothing stands against", "To start a trial", "OnDelete",
 			"kubectl set image -n istio-system daemonset/istio-cni-node install-cni=new/cni:2")
 	}
