@@ -185,6 +185,7 @@ func (r *manualReader) switchWithHelm(pod *Pod) {
 	const prepare, try = "Prepare", "Try it on a few nodes"
 	r.follow(r.guide, prepare)
 	precheck := r.guide.next(r.t, prepare)
+	Must(r.t, says(runBlock(r.env, r.guide.next(r.t, prepare)), 1, r.node.Name+" unknown"))
 	r.follow(r.guide, prepare, "clusterrolebinding", "created")
 	r.follow(r.guide, try, "deployed")
 
@@ -194,8 +195,9 @@ func (r *manualReader) switchWithHelm(pod *Pod) {
 	r.nodeRuns(standinImage)
 	r.follow(r.guide, try, pod.String()+" "+r.node.Name+" ambient captured", "No problems found")
 	r.nodeRuns(readersImage)
-	// With one node the trial is the whole switch, so precheck's command for the rest is the one to change the image.
+	// With one node the trial is the whole switch, but its update strategy is still to be ended.
 	rest := r.guide.next(r.t, "Switch")
+	Must(r.t, contains(r.run(precheck), "A trial is on"))
 	r.precheckPrints(precheck, rest)
 	Must(r.t, contains(r.run(rest), "successfully rolled out", "nftables", "No problems found"))
 	r.follow(r.guide, "Switch", "successfully rolled out")
