@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 
-	"istio-cni/pkg/agentapi"
-	"istio-cni/pkg/settings"
-
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
 	"k8s.io/apimachinery/pkg/util/version"
+
+	"istio-cni/pkg/agentapi"
+	"istio-cni/pkg/settings"
 )
 
 // firstWithDropIns gives the first version of each runtime that loads drop-in files.

@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/pkg/tick"
-
 	"golang.org/x/sys/unix"
+
+	"istio-cni/pkg/tick"
 )
 
 const (

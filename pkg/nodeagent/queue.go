@@ -7,10 +7,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"istio-cni/pkg/tick"
-
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/util/workqueue"
+
+	"istio-cni/pkg/tick"
 )
 
 const (

@@ -10,9 +10,9 @@ import (
 	"sync"
 	"time"
 
-	"istio-cni/pkg/cli"
-
 	"github.com/google/renameio/v2/maybe"
+
+	"istio-cni/pkg/cli"
 )
 
 // archiveRoot is the one directory that unpacking makes.
