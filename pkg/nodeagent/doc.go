@@ -3,7 +3,7 @@
 // It has five parts. agent.go makes each with its dependencies, and none reaches through another.
 //
 //	lifecycle   The agent's phase, its goroutines, its start and its exit:
-//	            lifecycle.go, phase.go, background.go, daemonset.go, taint.go, exit.go
+//	            lifecycle.go, phase.go, background.go, daemonset.go, taint.go, exit.go, exitfacts.go
 //	queue       When each pod is synced, and how many at once: queue.go
 //	reconciler  The pods, and all of their state (pod.go). Its entries are in reconciler.go, admit.go, del.go,
 //	            sweep.go, inspection.go and handback.go. Its steps are in locate.go, plan.go, actions.go,
@@ -11,7 +11,7 @@
 //	reporter    The log, Events, metrics and the history: reporter.go, gaps.go, metrics.go
 //	server      The plugin's socket, the NRI gate and HTTP: server.go, gate.go, http.go, health.go
 //
-// machine.go and probes.go are the node's kernel as the parts use it. cleanup_job.go is another program: the
+// machine.go and probes.go are the node's kernel as the parts use it. uninstaller.go is another program: the
 // DaemonSet that cleans a node whose agent is dead.
 //
 // The reconciler has two main entries. The server calls admit while the runtime waits for an answer, and the
