@@ -169,7 +169,7 @@ func newAgent(env environment, queue *queue) *lifecycle {
 		health:      health,
 		probes:      probes,
 		metrics:     metrics,
-		daemonSet: &daemonSetWatch{
+		daemonSet: &daemonSetPoller{
 			api: env.api, cache: cache, set: env.set, history: reporter.history, tainted: make(chan struct{}, 1),
 		},
 	}

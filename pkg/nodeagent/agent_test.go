@@ -273,14 +273,14 @@ func TestAnImageThatAWebhookRewroteIsNoOtherRepository(t *testing.T) {
 	cache := r.cache
 	kubetest.Eventually(t, "its pod is cached", func() bool { return len(cache.Pods()) == 1 })
 	r.set.PodName = "own"
-	watch := daemonSetWatch{api: r.api, cache: cache, set: r.set}
+	poller := daemonSetPoller{api: r.api, cache: cache, set: r.set}
 	for i, c := range []struct {
 		image string
 		want  decide.Departure
 	}{{"ours:1", decide.Stay}, {"ours:2", decide.Stay}, {"istio:1", decide.HandBack}} {
 		setDaemonSet(strconv.Itoa(i+1), c.image)
-		must(t, watch.readDaemonSet(t.Context()))
-		if got, why := decide.Exit(watch.exit); got != c.want {
+		must(t, poller.readExitFacts(t.Context(), nil))
+		if got, why := decide.Exit(poller.exit); got != c.want {
 			t.Errorf("with %s next it chooses %d, because %s", c.image, got, why)
 		}
 	}

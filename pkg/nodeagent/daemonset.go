@@ -17,15 +17,15 @@ import (
 const (
 	// daemonSetPoll is the pause between reads. Istio's chart allows only a get of the DaemonSet, and no watch.
 	daemonSetPoll = time.Minute
-	// daemonSetRetry is the pause while the installer waits for a better answer.
+	// daemonSetRetry is the pause while the runtime's version is unknown, or too old for CNI_DROP_IN=true.
 	daemonSetRetry = 2 * time.Second
 	// pollTimeout bounds the reads of one poll.
 	pollTimeout = 6 * time.Second
 )
 
-// A daemonSetWatch holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
-// which form our entry may have, and the exit whether another agent will follow.
-type daemonSetWatch struct {
+// A daemonSetPoller holds what the API server says of the agent's own DaemonSet, pod and node. It tells the installer
+// whether the plugin's config entry may go into a drop-in file, and the exit whether another agent will follow.
+type daemonSetPoller struct {
 	api     *kube.Client
 	cache   *kube.Cache
 	set     *settings.Settings
@@ -38,19 +38,19 @@ type daemonSetWatch struct {
 	exit decide.ExitFacts
 	// couldRead says that the agent's role has once let it read the DaemonSet.
 	couldRead bool
-	// tokenDied is when the server began to refuse the agent's token. It is zero while the token works.
-	tokenDied time.Time
+	// tokenRefusedAt is when the server began to refuse the agent's token. It is zero while the token works.
+	tokenRefusedAt time.Time
 }
 
-// poll reads everything once, and returns when to do so again. At the signal the API server may be away.
-func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
+// poll reads the node and the DaemonSet once, and returns the pause before the next poll.
+func (d *daemonSetPoller) poll(ctx context.Context) (pause time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
 	node, nodeErr := d.api.Node(ctx)
 	if nodeErr == nil {
 		nodeErr = d.noteNode(node)
 	}
-	daemonSetErr := d.readDaemonSetFor(ctx, node)
+	daemonSetErr := d.readExitFacts(ctx, node)
 	if err := errors.Join(daemonSetErr, nodeErr); err == nil {
 		d.host.Store(&install.Host{
 			Runtime:        node.Status.NodeInfo.ContainerRuntimeVersion,
@@ -66,8 +66,9 @@ func (d *daemonSetWatch) poll(ctx context.Context) (pause time.Duration) {
 	return daemonSetPoll
 }
 
-// noteNode passes on what others need of the node. The error says why its runtime's version is not known.
-func (d *daemonSetWatch) noteNode(node *kube.Node) error {
+// noteNode gives the history the node's creation time, and signals a start-up taint. The error says why the
+// runtime's version is not known.
+func (d *daemonSetPoller) noteNode(node *kube.Node) error {
 	d.history.SetNodeCreated(node.Metadata.CreationTimestamp)
 	if node.HasTaint(settings.StartupTaints(d.set.UntaintKey)) {
 		signal(d.tainted)
@@ -78,7 +79,7 @@ func (d *daemonSetWatch) noteNode(node *kube.Node) error {
 	return nil
 }
 
-func (d *daemonSetWatch) installHost() install.Host {
+func (d *daemonSetPoller) installHost() install.Host {
 	if host := d.host.Load(); host != nil {
 		return *host
 	}

@@ -20,11 +20,11 @@ import (
 	"istio-cni/pkg/settings"
 )
 
-// watchOver takes a server that needs no network, so that a test can run on synctest's clock.
-func watchOver(t *testing.T, server http.RoundTripper) *daemonSetWatch {
+// pollerOver takes a server that needs no network, so that a test can run on synctest's clock.
+func pollerOver(t *testing.T, server http.RoundTripper) *daemonSetPoller {
 	api, err := kube.New(&rest.Config{Host: "http://api", Transport: server}, "node")
 	must(t, err)
-	return &daemonSetWatch{
+	return &daemonSetPoller{
 		api:     api,
 		cache:   api.NewCache(slog.New(slog.DiscardHandler), nil, func(string, kube.Change) {}),
 		set:     &settings.Settings{Namespace: "istio-system", PodName: "own"},
@@ -74,7 +74,7 @@ func TestWhichRefusalCountsWhenTimeRunsOut(t *testing.T) {
 					}
 					return c.then.status, c.then.delay
 				}}
-				d := watchOver(t, server)
+				d := pollerOver(t, server)
 				d.couldRead, d.exit.Earlier.State = true, decide.RunsHere
 				_ = d.awaitLastingAnswer(t.Context())
 				if got, why := decide.Exit(d.exit); got != c.want {
@@ -136,7 +136,7 @@ func TestADeadTokenUninstallsOnlyIfThePodIsDeletedSoonAfter(t *testing.T) {
 		for minutes := range time.Duration(20) {
 			synctest.Test(t, func(t *testing.T) {
 				server := &inMemoryServer{deleted: make(chan struct{})}
-				d := watchOver(t, server)
+				d := pollerOver(t, server)
 				go d.cache.Run(t.Context())
 				<-d.cache.Listed()
 				time.Sleep(d.poll(t.Context()))

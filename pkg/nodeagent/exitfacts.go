@@ -17,78 +17,94 @@ import (
 const (
 	// leastGrace is the shortest time that Istio's chart has given the agent to stop.
 	leastGrace = 5 * time.Second
-	// longestAsk is two thirds of our own chart's grace period, and askPause the pause between the exit's reads.
-	longestAsk = 20 * time.Second
-	askPause   = 100 * time.Millisecond
+	// maxExitWait limits the wait for the API server after SIGTERM. It is two thirds of our own chart's grace period.
+	maxExitWait = 20 * time.Second
+	// exitRetry is the pause between reads in that time.
+	exitRetry = 100 * time.Millisecond
 	// refusalHolds is how long a refusal must last. It leaves time to uninstall within leastGrace.
 	refusalHolds = 3 * time.Second
 	// deletionLag is how long an uninstall on a large cluster takes to delete all of the DaemonSet's pods.
 	deletionLag = 10 * time.Minute
 )
 
-// awaitLastingAnswer reads the DaemonSet until the answer holds, for at most two thirds of the grace period. If time
-// runs out, a refusal counts only if refusals have filled half of that time. The error says why no answer counts.
-func (d *daemonSetWatch) awaitLastingAnswer(ctx context.Context) (err error) {
-	patience := min(d.gracePeriod()*2/3, longestAsk)
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// awaitLastingAnswer brings d.exit up to date after SIGTERM. It reads the DaemonSet until it gets an answer that is no
+// refusal (401 or 403), or a refusal that has lasted for refusalHolds. If its time runs out first, a refusal counts
+// only if refusals have filled half of that time. The error says why no answer counts.
+func (d *daemonSetPoller) awaitLastingAnswer(ctx context.Context) (err error) {
+	timeout := min(d.gracePeriod()*2/3, maxExitWait)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	// refusal is the last of an unbroken run of refusals, and refusedSince is when the present reason for them began.
-	var refusal decide.DaemonSet
-	var runBegan, refusedSince time.Time
-	var runLasted time.Duration
-	for ; ctx.Err() == nil; sleep(ctx, askPause) {
+	var refusals refusalStreak
+	for ; ctx.Err() == nil; sleep(ctx, exitRetry) {
 		askedAt := time.Now()
-		err = d.readDaemonSet(ctx)
-		now := d.exit.Now
-		switch {
-		case err != nil && ctx.Err() != nil && now.State != decide.RunsHere:
-			// A read that the deadline cut short says nothing.
-			continue
-		case !now.State.IsRefusal() && err == nil:
-			return nil
-		case !now.State.IsRefusal():
-			refusal, runLasted = decide.DaemonSet{}, 0
-			continue
-		case !refusal.State.IsRefusal():
-			runBegan, refusedSince = askedAt, askedAt
-		case refusal.State == decide.Unreadable && now.State != decide.Unreadable:
-			refusedSince = askedAt
+		err = d.readExitFacts(ctx, nil)
+		answer := d.exit.Now
+		if err != nil && ctx.Err() != nil && answer.State != decide.RunsHere {
+			// A read that the deadline cut short neither extends the streak nor ends it.
+			break
 		}
-		refusal, runLasted = now, time.Since(runBegan)
-		if err == nil && time.Since(refusedSince) >= refusalHolds {
+		if answer.State.IsRefusal() {
+			refusals.add(answer, askedAt)
+		} else {
+			refusals = refusalStreak{}
+		}
+		if err == nil && (!answer.State.IsRefusal() || refusals.hasLasted()) {
 			return nil
 		}
 	}
+
 	switch {
-	case runLasted >= patience/2:
-		d.exit.Now, err = refusal, nil
+	case refusals.length >= timeout/2:
+		d.exit.Now = refusals.last
+		return nil
 	case d.exit.Now.State.IsRefusal():
-		d.exit.Now, err = decide.DaemonSet{State: decide.Unreachable}, errors.New("a refusal has not lasted")
+		d.exit.Now = decide.DaemonSet{State: decide.Unreachable}
+		return errors.New("a refusal has not lasted")
 	}
 	return err
 }
 
-func (d *daemonSetWatch) ownPod() *kube.Pod { return d.cache.PodNamed(d.set.Namespace, d.set.PodName) }
+// A refusalStreak is the refusals that have come in a row, with no other answer between them.
+type refusalStreak struct {
+	last decide.DaemonSet
+	// began is when the first was asked for, and length is the time from then until the last one came.
+	began  time.Time
+	length time.Duration
+	// reasonBegan is when the present reason for them began.
+	reasonBegan time.Time
+}
 
-// gracePeriod is known only if somebody has deleted the agent's pod.
-func (d *daemonSetWatch) gracePeriod() time.Duration {
+func (s *refusalStreak) add(refusal decide.DaemonSet, askedAt time.Time) {
+	switch {
+	case s.began.IsZero():
+		s.began, s.reasonBegan = askedAt, askedAt
+	case s.last.State == decide.Unreadable && refusal.State != decide.Unreadable:
+		// Unreadable is no sign of an uninstall, so its time must not count towards a refusal that is one.
+		s.reasonBegan = askedAt
+	}
+	s.last, s.length = refusal, time.Since(s.began)
+}
+
+func (s *refusalStreak) hasLasted() bool { return time.Since(s.reasonBegan) >= refusalHolds }
+
+func (d *daemonSetPoller) ownPod() *kube.Pod { return d.cache.PodNamed(d.set.Namespace, d.set.PodName) }
+
+// gracePeriod is that of the deletion of the agent's pod. If the agent has seen no deletion, it assumes the least.
+func (d *daemonSetPoller) gracePeriod() time.Duration {
 	if pod := d.ownPod(); pod != nil && pod.DeletionGracePeriodSeconds != nil && *pod.DeletionGracePeriodSeconds > 0 {
 		return time.Duration(*pod.DeletionGracePeriodSeconds) * time.Second
 	}
 	return leastGrace
 }
 
-// readDaemonSet brings the exit's facts up to date. The error says why they are incomplete.
-func (d *daemonSetWatch) readDaemonSet(ctx context.Context) error {
-	return d.readDaemonSetFor(ctx, nil)
-}
-
-// readDaemonSetFor takes the node as it has just been read, or nil.
-func (d *daemonSetWatch) readDaemonSetFor(ctx context.Context, node *kube.Node) (err error) {
+// readExitFacts reads the DaemonSet once, and brings d.exit up to date. It reads the node too, if that is nil. The
+// error says why the facts are incomplete.
+func (d *daemonSetPoller) readExitFacts(ctx context.Context, node *kube.Node) (err error) {
 	f, ownPod := &d.exit, d.ownPod()
 	f.Now, err = d.api.DaemonSet(ctx, d.set.Namespace, agentapi.DaemonSetName, node)
 	if f.Now.State == decide.Forbidden && !d.couldRead {
-		// A permission that the agent never had is no evidence, but the loss of the one behind its cache is.
+		// Some roles never allow this read, so a 403 is no sign of an uninstall. It is one if the agent has also lost
+		// the permissions with which it filled its cache.
 		var hasRole bool
 		if hasRole, err = d.api.HasRole(ctx, d.set.Namespace); hasRole || !d.cache.HasListed() {
 			f.Now.State = decide.Unreadable
@@ -96,30 +112,34 @@ func (d *daemonSetWatch) readDaemonSetFor(ctx context.Context, node *kube.Node) 
 	}
 	switch state := f.Now.State; {
 	case state == decide.TokenRefused:
-		d.tokenDied = cmp.Or(d.tokenDied, time.Now())
+		d.tokenRefusedAt = cmp.Or(d.tokenRefusedAt, time.Now())
 	case state.IsRefusal():
-		d.tokenDied = time.Time{}
+		d.tokenRefusedAt = time.Time{}
 	case state != decide.Unreachable:
-		f.Earlier, d.couldRead, d.tokenDied = f.Now, true, time.Time{}
+		f.Earlier, d.couldRead, d.tokenRefusedAt = f.Now, true, time.Time{}
 	}
 	if ownPod != nil {
 		d.learnOwnImage(ctx, ownPod)
 		f.OwnPod = decide.NotTerminating
 	}
-
-	// The pod is checked last, so that its deletion has had the longest to arrive. A deletion long after the token's
-	// death is no part of an uninstall: somebody restarts an agent whose service account was made anew.
-	isLate := !d.tokenDied.IsZero() && time.Since(d.tokenDied) >= deletionLag
-	switch pod := d.ownPod(); {
-	case pod != nil && pod.DeletionTimestamp != nil && d.cache.WatchesPods() && !isLate:
+	// This comes after the requests, so that the pod's deletion has had the longest to arrive.
+	if d.isOwnPodTerminating() {
 		f.OwnPod = decide.Terminating
-	case f.OwnPod == decide.Terminating:
+	} else if f.OwnPod == decide.Terminating {
 		f.OwnPod = decide.NotTerminating
 	}
 	return err
 }
 
-func (d *daemonSetWatch) learnOwnImage(ctx context.Context, ownPod *kube.Pod) {
+// isOwnPodTerminating ignores a deletion that comes long after the server began to refuse the agent's token. That is
+// no part of an uninstall: somebody is restarting an agent whose service account was made anew.
+func (d *daemonSetPoller) isOwnPodTerminating() bool {
+	isLate := !d.tokenRefusedAt.IsZero() && time.Since(d.tokenRefusedAt) >= deletionLag
+	pod := d.ownPod()
+	return pod != nil && pod.DeletionTimestamp != nil && d.cache.WatchesPods() && !isLate
+}
+
+func (d *daemonSetPoller) learnOwnImage(ctx context.Context, ownPod *kube.Pod) {
 	f := &d.exit
 	switch {
 	case f.Now.Generation != "" && f.Now.Generation == ownPod.Labels["pod-template-generation"]:

@@ -36,7 +36,7 @@ type lifecycle struct {
 	gate       *nri.Gate
 	health     *health
 	metrics    *metrics
-	daemonSet  *daemonSetWatch
+	daemonSet  *daemonSetPoller
 	// probes is nil with ambient mode off.
 	probes *probeRule
 

@@ -36,7 +36,7 @@ func (s *nodeServer) RoundTrip(req *http.Request) (*http.Response, error) {
 func TestOneReadOfTheNodeEachMinuteFindsATaintThatComesBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		server, files := &nodeServer{}, &fakeInstaller{}
-		d := watchOver(t, server)
+		d := pollerOver(t, server)
 		d.tainted = make(chan struct{}, 1)
 		l := &lifecycle{
 			environment: environment{log: slog.New(slog.DiscardHandler), set: d.set, api: d.api},
