@@ -19,6 +19,18 @@ const (
 // untaint lets pods onto the node once the plugin would hold them. It does not wait for ztunnel, which
 // may need istiod, which may need the taint gone.
 func (l *lifecycle) untaint(ctx context.Context) {
+	for l.untaintWhenReady(ctx) {
+		// A taint comes back when the kubelet registers the node again.
+		select {
+		case <-l.daemonSet.tainted:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// untaintWhenReady tries until the node has no start-up taint, and reports whether that was before ctx was done.
+func (l *lifecycle) untaintWhenReady(ctx context.Context) bool {
 	keys := settings.StartupTaints(l.set.UntaintKey)
 	var failingSince time.Time
 	var warned bool
@@ -27,33 +39,28 @@ func (l *lifecycle) untaint(ctx context.Context) {
 			pause = readinessPoll
 			continue
 		}
-		pause = daemonSetPoll
 		found, err := l.api.Untaint(ctx, keys)
-		if err != nil {
-			if failingSince.IsZero() {
-				failingSince = time.Now()
+		if err == nil {
+			if len(found) > 0 {
+				l.log.Info("removed the node's start-up taint", "taints", found)
 			}
-			overdue := time.Since(failingSince) >= untaintPatience
-			if !overdue || !apierrors.IsForbidden(err) {
-				pause = untaintRetry
-			}
-			if overdue && len(found) > 0 && !warned {
-				l.log.Warn("cannot remove the node's start-up taint, so new pods stay off it", "taints", found, "error", err)
-				warned = true
-			}
-			continue
+			return true
 		}
-		failingSince, warned = time.Time{}, false
-		if len(found) > 0 {
-			l.log.Info("removed the node's start-up taint", "taints", found)
+
+		if failingSince.IsZero() {
+			failingSince = time.Now()
 		}
-		// A taint comes back when the kubelet registers the node again.
-		select {
-		case <-l.daemonSet.tainted:
-			pause = 0
-		case <-ctx.Done():
+		overdue := time.Since(failingSince) >= untaintPatience
+		pause = untaintRetry
+		if overdue && apierrors.IsForbidden(err) {
+			pause = daemonSetPoll
+		}
+		if overdue && len(found) > 0 && !warned {
+			l.log.Warn("cannot remove the node's start-up taint, so new pods stay off it", "taints", found, "error", err)
+			warned = true
 		}
 	}
+	return false
 }
 
 // untaintOnLeaving removes the taints that no later agent would. Istio's is left to istiod.

@@ -24,10 +24,14 @@ type poller struct {
 	wait, watch bool
 	// timeout is nil for a watch that only the user ends.
 	timeout *time.Duration
+
+	// last is the latest status that was read, or nil. lastErr is the error of the latest round that was not cut short.
+	last    *cluster.Status
+	lastErr error
 }
 
 // run returns what printing the last status returns. The first round is not cut short, so that there is one.
-func (p poller) run() error {
+func (p *poller) run() error {
 	ctx := p.cmd.Context()
 	if p.timeout != nil {
 		var cancel context.CancelFunc
@@ -38,40 +42,52 @@ func (p poller) run() error {
 	if err != nil && !errors.Is(err, errNoPods) {
 		return err
 	}
-	var last *cluster.Status
-	// outcome is that of the latest round that was not cut short.
-	var outcome error
 	for {
-		switch {
-		case err != nil:
-			if outcome == nil || outcome.Error() != err.Error() {
-				p.cmd.PrintErrf("%s: %s; trying again\n", program, cli.EscapeLine(err.Error()))
-			}
-			outcome = err
-		case p.watch && (last == nil || !reflect.DeepEqual(*last, status)):
-			if err := p.print(status); err != nil && !errors.Is(err, cli.ErrUnhealthy) {
-				return err
-			}
-			last, outcome = new(status), nil
-		default:
-			if !p.watch && !status.Healthy && (last == nil || summary(*last) != summary(status)) {
-				p.cmd.PrintErrf("Waiting. %s\n", cli.EscapeLine(summary(status)))
-			}
-			last, outcome = new(status), nil
+		if err != nil {
+			p.noteFailure(err)
+		} else if printErr := p.noteStatus(status); printErr != nil {
+			return printErr
 		}
 		if p.wait && err == nil && status.Healthy || !pause(ctx) {
-			break
+			return p.result()
 		}
 		if status, err = p.read(ctx); ctx.Err() != nil {
-			break
+			return p.result()
 		}
 	}
+}
+
+// noteFailure prints why a round failed, unless the round before it failed in the same way.
+func (p *poller) noteFailure(err error) {
+	if p.lastErr == nil || p.lastErr.Error() != err.Error() {
+		p.cmd.PrintErrf("%s: %s; trying again\n", program, cli.EscapeLine(err.Error()))
+	}
+	p.lastErr = err
+}
+
+// noteStatus prints what has changed: the whole status for --watch, and otherwise what --wait still waits for.
+func (p *poller) noteStatus(status cluster.Status) error {
+	before := p.last
+	p.last, p.lastErr = &status, nil
 	switch {
-	case last == nil || outcome != nil && last.Healthy:
-		return outcome
+	case p.watch && (before == nil || !reflect.DeepEqual(*before, status)):
+		if err := p.print(status); !errors.Is(err, cli.ErrUnhealthy) {
+			return err
+		}
+	case !p.watch && !status.Healthy && (before == nil || summary(*before) != summary(status)):
+		p.cmd.PrintErrf("Waiting. %s\n", cli.EscapeLine(summary(status)))
+	}
+	return nil
+}
+
+// result ends the polling. A healthy status does not count if a round has failed since.
+func (p *poller) result() error {
+	switch {
+	case p.last == nil || p.lastErr != nil && p.last.Healthy:
+		return p.lastErr
 	case !p.watch:
-		return p.print(*last)
-	case !last.Healthy:
+		return p.print(*p.last)
+	case !p.last.Healthy:
 		return cli.ErrUnhealthy
 	}
 	return nil
