@@ -21,8 +21,8 @@ const (
 	largeCapturesAtOnce = 2
 )
 
-// take does the action of the pass's current step, and adds what it found to the facts.
-func (r *reconciler) take(ctx context.Context, p *pod, current *pass) {
+// takeStep does the action of the pass's current step, and adds what it found to the facts.
+func (r *reconciler) takeStep(ctx context.Context, p *pod, current *pass) {
 	facts := &current.facts
 	switch current.step.Do {
 	case decide.Offer:
@@ -107,7 +107,7 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 	}
 
 	if capture.Sidecar != nil && box.Sidecar == nil {
-		capture = r.captureForLife(ctx, box.Handle, capture, p.obj.IPs(), true)
+		capture = r.pinIPFamilies(ctx, box.Handle, capture, p.obj.IPs(), true)
 		current.plan.Capture = capture
 	}
 

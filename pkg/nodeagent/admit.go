@@ -71,12 +71,12 @@ func (r *reconciler) admit(ctx context.Context, req *request) (reply agentapi.Re
 	if p == nil {
 		return reply, func() { r.admitting.Add(-1) }
 	}
-	reply, rest := r.admitLocked(ctx, p, req)
+	reply, deferred := r.admitLocked(ctx, p, req)
 	return reply, func() {
 		defer r.admitting.Add(-1)
 		defer r.pods.unlock(p)
-		if rest != nil {
-			rest()
+		if deferred != nil {
+			deferred()
 		}
 		if req.trigger != decide.Add {
 			return
@@ -92,7 +92,8 @@ func (r *reconciler) admit(ctx context.Context, req *request) (reply agentapi.Re
 	}
 }
 
-func (r *reconciler) admitLocked(ctx context.Context, p *pod, req *request) (reply agentapi.Reply, rest func()) {
+// admitLocked returns the reply, and any work that the runtime need not wait for.
+func (r *reconciler) admitLocked(ctx context.Context, p *pod, req *request) (reply agentapi.Reply, deferred func()) {
 	if req.trigger != decide.Add && r.holdsSandbox(ctx, p, req) {
 		current := newPass(p, r.planOf(p), req.trigger)
 		current.facts.Restarting = req.trigger == decide.Gate && (p.capture.wasServed || p.isAnnotated())
@@ -240,7 +241,7 @@ func (r *reconciler) adoptSandbox(ctx context.Context, p *pod, req *request) boo
 func (r *reconciler) addSandbox(ctx context.Context, p *pod, req *request, current *pass) error {
 	// The gate also sees the restart of a container in a running pod.
 	mayBeRunning := req.trigger == decide.Gate
-	current.plan.Capture = r.captureForLife(ctx, req.ns, current.plan.Capture, req.sandbox.IPs, mayBeRunning)
+	current.plan.Capture = r.pinIPFamilies(ctx, req.ns, current.plan.Capture, req.sandbox.IPs, mayBeRunning)
 	change, err := p.slot.Admit(ctx, req.sandbox, req.takeNS(), current.plan.Capture, req.asked)
 	if err != nil {
 		return err
@@ -252,9 +253,9 @@ func (r *reconciler) addSandbox(ctx context.Context, p *pod, req *request, curre
 	return nil
 }
 
-// captureForLife fixes what a sidecar's capture takes from the addresses of its sandbox. A pod that runs with
-// rules already keeps those.
-func (r *reconciler) captureForLife(
+// pinIPFamilies chooses a sidecar's IP families from the addresses of its sandbox, for as long as that sandbox lasts.
+// A running pod that is captured already keeps the rules that it has.
+func (r *reconciler) pinIPFamilies(
 	ctx context.Context, ns *netns.NS, planned rules.Capture, assigned []netip.Addr, mayBeRunning bool,
 ) rules.Capture {
 	fixed := redirect.ForNewSandbox(ns, planned, assigned, r.set.Mesh.IPv6Primary)

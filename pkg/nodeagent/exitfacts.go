@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// leastGrace is the shortest time that Istio's chart has given the agent to stop.
-	leastGrace = 5 * time.Second
+	// minGracePeriod is the shortest time that Istio's chart has given the agent to stop.
+	minGracePeriod = 5 * time.Second
 	// maxExitWait limits the wait for the API server after SIGTERM. It is two thirds of our own chart's grace period.
 	maxExitWait = 20 * time.Second
 	// exitRetry is the pause between reads in that time.
 	exitRetry = 100 * time.Millisecond
-	// refusalHolds is how long a refusal must last. It leaves time to uninstall within leastGrace.
+	// refusalHolds is how long a refusal must last. It leaves time to uninstall within minGracePeriod.
 	refusalHolds = 3 * time.Second
 	// deletionLag is how long an uninstall on a large cluster takes to delete all of the DaemonSet's pods.
 	deletionLag = 10 * time.Minute
@@ -94,7 +94,7 @@ func (d *daemonSetPoller) gracePeriod() time.Duration {
 	if pod := d.ownPod(); pod != nil && pod.DeletionGracePeriodSeconds != nil && *pod.DeletionGracePeriodSeconds > 0 {
 		return time.Duration(*pod.DeletionGracePeriodSeconds) * time.Second
 	}
-	return leastGrace
+	return minGracePeriod
 }
 
 // readExitFacts reads the DaemonSet once, and brings d.exit up to date. It reads the node too, if that is nil. The

@@ -158,8 +158,8 @@ func historyPod(o *outcome) history.Pod {
 
 func (r *reporter) sandboxEnded(uid string) { r.history.End(uid, time.Now()) }
 
-// presentUIDs lists the pods that the history takes to be running.
-func (r *reporter) presentUIDs() []string { return r.history.Running() }
+// runningUIDs lists the pods that the history takes to be running.
+func (r *reporter) runningUIDs() []string { return r.history.Running() }
 
 // loadHistory continues the history that an earlier agent, or another one meanwhile, has left on the node.
 func (r *reporter) loadHistory() {

@@ -39,7 +39,7 @@ func (g gateServer) Capture(ctx context.Context, described nri.Sandbox) error {
 	if !g.phase.hasNode() || g.finder.IsHostNetwork(described.Path) || g.reconciler.needsNoGate(described) {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, addTimeout)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	req := g.newRequest(described)
 	defer req.close()
@@ -56,7 +56,7 @@ func (g gateServer) Adopt(ctx context.Context, described nri.Sandbox) {
 	req := g.newRequest(described)
 	defer req.close()
 	if req.ns != nil && g.phase.hasNode() {
-		ctx, cancel := context.WithTimeout(ctx, addTimeout)
+		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 		defer cancel()
 		g.reconciler.adopt(ctx, req)
 	}

@@ -12,8 +12,9 @@ import (
 	"istio-cni/pkg/rules"
 )
 
-// leaversAtOnce is well above the cores, since most of a pod's time goes in waiting for the kernel.
-const leaversAtOnce = 16
+// exitWorkers is how many pods are handed back, released or closed at once. It is well above the number of cores,
+// since most of that time goes in waiting for the kernel.
+const exitWorkers = 16
 
 // handBack moves each pod's rules to that flavour of iptables, under Istio's names. Ambient pods go first: Istio
 // must be able to remove their rules, while a sidecar's last as long as its pod in any form.
@@ -58,8 +59,8 @@ func (r *reconciler) releaseAmbientPods(ctx context.Context) error {
 func (r *reconciler) eachWithRules(ctx context.Context, mode mesh.Mode, visit func(*pod, plan) error) error {
 	var mu sync.Mutex
 	var failures error
-	busy := r.pods.each(ctx, r.pods.uids(), leaversAtOnce, addTimeout, func(p *pod) {
-		if box := p.slot.Current(); box == nil || !box.HasRules || !r.isKnown(p) {
+	busy := r.pods.each(ctx, r.pods.uids(), exitWorkers, requestTimeout, func(p *pod) {
+		if box := p.slot.Current(); box == nil || !box.HasRules || !r.canPlan(p) {
 			return
 		}
 		plan := r.planOf(p)
@@ -78,8 +79,8 @@ func (r *reconciler) eachWithRules(ctx context.Context, mode mesh.Mode, visit fu
 	return failures
 }
 
-// isKnown reports whether the pod can be planned, from the cache or else from its record.
-func (r *reconciler) isKnown(p *pod) bool {
+// canPlan reports whether the pod can be planned, from the cache or else from its record.
+func (r *reconciler) canPlan(p *pod) bool {
 	if p.fromRecord && r.cache.Pod(p.uid) == nil {
 		return p.slot.Current() != nil
 	}

@@ -24,7 +24,7 @@ func (r *reconciler) InspectAll(ctx context.Context) (pods []inspect.Pod) {
 	uids := slices.Compact(slices.Sorted(slices.Values(append(r.cache.PodUIDs(), r.pods.uids()...))))
 	var mu sync.Mutex
 	busy := r.pods.each(ctx, uids, workers, inspectWait, func(p *pod) {
-		if !r.isKnown(p) || p.obj.Finished() {
+		if !r.canPlan(p) || p.obj.Finished() {
 			return
 		}
 		found := r.inspect(ctx, p)
@@ -54,7 +54,7 @@ func (r *reconciler) Inspect(ctx context.Context, namespace, name string) (inspe
 		return inspect.Pod{}, fmt.Errorf("the agent is still busy with %s", obj.Ref())
 	}
 	defer r.pods.unlock(p)
-	if !r.isKnown(p) {
+	if !r.canPlan(p) {
 		return inspect.Pod{}, kube.ErrNoPod
 	}
 	found := r.inspect(ctx, p)

@@ -185,7 +185,7 @@ func (l *lifecycle) awaitOtherAgent(ctx context.Context) (next phase) {
 	l.ztunnelServer.reset()
 	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, true, func(ctx context.Context) (bool, error) {
 		// This is repeated for a pod whose sync had not ended the last time.
-		l.letGo(ctx)
+		l.closeRules(ctx)
 		return !l.otherAgentHasNode(), nil
 	})
 	return phaseStarting
@@ -234,11 +234,12 @@ func (l *lifecycle) stop() {
 	for _, g := range []*group{l.nodeWorkers, l.workers, l.pluginServer, l.ztunnelServer, l.background} {
 		g.stop()
 	}
-	l.letGo(context.Background())
+	l.closeRules(context.Background())
 }
 
-// letGo closes the probe rule first, so that dropping the pods takes none of their addresses out of it.
-func (l *lifecycle) letGo(ctx context.Context) {
+// closeRules closes the agent's handles on the node's and the pods' rules, which stay in the kernel. The probe rule
+// comes first, so that dropping the pods takes none of their addresses out of it.
+func (l *lifecycle) closeRules(ctx context.Context) {
 	if l.hostRule != nil {
 		l.hostRule.Close()
 	}

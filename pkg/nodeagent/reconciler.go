@@ -121,7 +121,7 @@ func (r *reconciler) syncLocked(ctx context.Context, p *pod, trigger decide.Trig
 	}
 	switch {
 	case isKnown && p.obj.Finished():
-		r.finish(ctx, p, trigger)
+		r.syncFinished(ctx, p, trigger)
 		return
 	case isKnown:
 		r.locate(ctx, p, trigger)
@@ -169,8 +169,9 @@ func (r *reconciler) loadFromRecord(ctx context.Context, p *pod) bool {
 	return true
 }
 
-// finish is for a pod that will not run again. A short one can get there before the kubelet has reported it running.
-func (r *reconciler) finish(ctx context.Context, p *pod, trigger decide.Trigger) {
+// syncFinished syncs a pod that will not run again. A short-lived one can finish before the kubelet has reported it
+// running.
+func (r *reconciler) syncFinished(ctx context.Context, p *pod, trigger decide.Trigger) {
 	// The plugin, working alone, leaves a record that nothing else of a sandbox outlasts.
 	wasAdded := p.slot.Current() == nil && !p.slot.RecordedAt().IsZero()
 	r.endSandbox(ctx, p)
@@ -216,7 +217,7 @@ func (r *reconciler) converge(ctx context.Context, p *pod, current *pass) {
 		if current.step.Do == 0 {
 			break
 		}
-		r.take(ctx, p, current)
+		r.takeStep(ctx, p, current)
 		current.facts.Done |= current.step.Do
 	}
 	if current.step.RetryIn > 0 {
@@ -297,7 +298,7 @@ func (r *reconciler) readRuntimeClasses(ctx context.Context) {
 
 // dropPods empties the table, and closes what the pods hold. Their rules and records stay, for the next agent.
 func (r *reconciler) dropPods(ctx context.Context) {
-	r.pods.each(ctx, r.pods.uids(), leaversAtOnce, addTimeout, func(p *pod) {
+	r.pods.each(ctx, r.pods.uids(), exitWorkers, requestTimeout, func(p *pod) {
 		r.withdraw(ctx, p)
 		r.patches.Cancel(annotationKey(p))
 		r.patches.Cancel(repairKey(p))

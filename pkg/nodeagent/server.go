@@ -17,9 +17,9 @@ import (
 	"istio-cni/pkg/settings"
 )
 
-// addTimeout bounds a request of the runtime's. It is shorter than the plugin's wait, so that the reason for a
-// refusal reaches the pod's events.
-const addTimeout = 6 * time.Second
+// requestTimeout bounds each request from the container runtime. It is shorter than the plugin's wait, so that the
+// reason for a refusal reaches the pod's events.
+const requestTimeout = 6 * time.Second
 
 // The server decodes the requests of the plugin, the kubelet and the operator, and replies to them.
 type server struct {
@@ -36,10 +36,10 @@ type server struct {
 // handle serves one connection to the agent's socket.
 func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.Time) {
 	send := func(reply agentapi.Reply) {
-		_ = conn.SetDeadline(time.Now().Add(addTimeout))
+		_ = conn.SetDeadline(time.Now().Add(requestTimeout))
 		_ = json.NewEncoder(conn).Encode(reply)
 	}
-	_ = conn.SetDeadline(accepted.Add(addTimeout))
+	_ = conn.SetDeadline(accepted.Add(requestTimeout))
 	message, ns, err := agentapi.Receive(conn)
 	if err != nil {
 		s.log.Warn("bad request on the agent's socket", "error", err)
@@ -60,7 +60,7 @@ func (s *server) handle(ctx context.Context, conn *net.UnixConn, accepted time.T
 		return
 	}
 
-	ctx, cancel := context.WithDeadline(ctx, accepted.Add(addTimeout))
+	ctx, cancel := context.WithDeadline(ctx, accepted.Add(requestTimeout))
 	defer cancel()
 	reply, finish := s.answerPlugin(ctx, message, req)
 	send(reply)

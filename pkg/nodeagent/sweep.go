@@ -26,7 +26,7 @@ func (r *reconciler) dueUIDs(round uint32) []string {
 
 // uidsOutsideTable lists the pods that something knows of, and that no sync has dealt with.
 func (r *reconciler) uidsOutsideTable() []string {
-	known := slices.Concat(r.cache.PodUIDs(), r.sandboxes.Records.Sweep(), r.reporter.presentUIDs())
+	known := slices.Concat(r.cache.PodUIDs(), r.sandboxes.Records.Sweep(), r.reporter.runningUIDs())
 	return slices.DeleteFunc(known, func(uid string) bool { return r.pods.peek(uid) != nil })
 }
 
