@@ -68,7 +68,7 @@ func (h Host) LoadsDropIns() bool {
 	return err == nil && least != nil && have.AtLeast(least)
 }
 
-// checkRuntime is for CNI_DROP_IN=true, which has no other way to fall back on.
+// checkRuntime says why the runtime cannot load a drop-in file. With CNI_DROP_IN=true there is no fallback.
 func checkRuntime(host Host) error {
 	if host.Err != nil {
 		return fmt.Errorf("CNI_DROP_IN needs the version of the node's runtime: %w", host.Err)
@@ -96,7 +96,7 @@ func (i *Installer) whyNoDropIn(host Host, d *directory, primary *network) strin
 	case pathErr != nil || folderErr == nil && !folder.IsDir():
 		return "it needs a primary config that is a .conflist and allows drop-in files"
 	case host.Err != nil && slices.Contains(d.dropIns, path):
-		// An earlier agent knew more than we do just now.
+		// The runtime's version is not known just now, so follow what an earlier agent chose.
 		return ""
 	case host.Err != nil:
 		return "it needs the version of the node's runtime, which cannot be read"

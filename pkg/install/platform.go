@@ -19,7 +19,7 @@ var platforms = []platform{
 	{"gke", usualConfDir, "/home/kubernetes/bin"},
 }
 
-// advice names the setting, and the file in the platform's directory that speaks for it.
+// advice names the setting, and the file in the platform's directory that suggests it.
 func (p platform) advice(dir, file string) string {
 	return fmt.Sprintf("global.platform=%s (the node has %s)", p.name, filepath.Join(dir, filepath.Base(file)))
 }

@@ -99,7 +99,7 @@ func (r *reconciler) awaitZtunnel(ctx context.Context, p *pod) {
 func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rules.Drift, error) {
 	box, capture := p.slot.Current(), current.plan.Capture
 	if p.fromRecord && box.Capture() == (rules.Capture{}) {
-		// The plan is a guess, which is better than no rules and worse than any.
+		// An old record lacks the pod's annotations, so the plan is a guess. Write it only where there are no rules.
 		drift, err := box.Kernel.Check(ctx, capture)
 		if err != nil || drift != rules.Missing {
 			return drift, err

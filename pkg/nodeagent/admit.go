@@ -21,10 +21,10 @@ import (
 	"istio-cni/pkg/sandbox"
 )
 
-// recheckTimeout is the wait for the API server when the cache has an answer, if a stale one.
+// recheckTimeout is how long a request waits for the API server when the cache has the pod, but may be stale.
 const recheckTimeout = 2 * time.Second
 
-// A request is one call of the runtime's about one sandbox.
+// A request is one call from the container runtime about one sandbox, through the plugin or the NRI gate.
 type request struct {
 	trigger decide.Trigger
 	sandbox agentapi.Sandbox
@@ -57,7 +57,7 @@ func decline(format string, args ...any) agentapi.Reply {
 	return agentapi.Reply{Declined: true, Error: fmt.Sprintf(format, args...)}
 }
 
-// refuseFor declines if the fault is the agent's alone: it lacks SYS_ADMIN, or descriptors.
+// refuseFor is refuse, but declines instead if the plugin may do better: the agent lacks SYS_ADMIN, or descriptors.
 func refuseFor(err error, code uint, text string) agentapi.Reply {
 	isOwnFault := errors.Is(err, os.ErrPermission) || errors.Is(err, syscall.EMFILE)
 	return agentapi.Reply{Code: code, Error: text, Declined: isOwnFault}
@@ -85,7 +85,7 @@ func (r *reconciler) admit(ctx context.Context, req *request) (reply agentapi.Re
 		if reply.Error != "" {
 			r.discardSandbox(ctx, p, req)
 		}
-		// A bad annotation may be mended before the next ADD, so the plan speaks for that.
+		// The user may correct a bad annotation at any time, so status takes that error from the current plan.
 		if !reply.Declined && reply.Code != types.ErrInvalidNetworkConfig {
 			p.refusal = reply.Error
 		}
@@ -155,14 +155,15 @@ func (r *reconciler) claim(ctx context.Context, req *request) (*pod, agentapi.Re
 	return p, agentapi.Reply{}
 }
 
-// lookUp leaves the API server off the path of a start whenever the cache can be trusted.
+// lookUp returns a sandbox's pod. It asks the API server only if the cache cannot be trusted, since the pod's start
+// waits for the answer.
 func (r *reconciler) lookUp(ctx context.Context, named agentapi.Sandbox) (*kube.Pod, error) {
 	obj, namespace := r.cached(named)
 	// A StatefulSet reuses names, so without a UID the cache proves nothing.
 	isKnown := obj != nil && named.UID != ""
 	if isKnown {
-		// A stale cache may put a pod into the mesh. It may leave one out only if the server is away, or if
-		// that was settled when this sandbox was added.
+		// A stale cache is good enough to capture a pod. To leave one uncaptured, it is enough only if the API
+		// server does not answer, or if that was decided when this sandbox was added.
 		if r.cache.Fresh() || r.planForNewSandbox(obj, namespace).Mode != mesh.None || r.lastOutcome(obj, named) != nil {
 			return obj, nil
 		}
@@ -213,7 +214,7 @@ func (r *reconciler) holdsSandbox(ctx context.Context, p *pod, req *request) boo
 	if box == nil {
 		return false
 	}
-	// A sandbox that the runtime cannot name is older than the runtime's upgrade, so it is the one that was found.
+	// After an upgrade, containerd gives no path for an older sandbox. That must be the one that a search has found.
 	isNameless := req.sandbox.Path == "" && box.RuntimeID == ""
 	if isNameless || req.ns != nil && box.NS == req.ns.ID && box.HasRules {
 		p.slot.SetRuntimeID(req.sandbox.ContainerID)

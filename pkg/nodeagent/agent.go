@@ -88,7 +88,7 @@ type kernel interface {
 	watch(ctx context.Context)
 	// tryBackend returns why the kernel cannot hold the rules that this node's pods need most.
 	tryBackend(ctx context.Context) error
-	// istioBackend returns the flavour of iptables in which to hand the node back.
+	// istioFlavours returns the flavours of iptables in which to hand the node back.
 	istioFlavours(ctx context.Context) rules.Flavours
 }
 

@@ -97,7 +97,7 @@ func (l *lifecycle) install(ctx context.Context) {
 	defer l.installer.Close()
 	var polling sync.WaitGroup
 	defer polling.Wait()
-	// The form of the first entry depends on the first answer.
+	// The runtime's version decides whether the plugin's entry goes into a drop-in file, so it is read first.
 	pause := l.daemonSet.poll(ctx)
 	polling.Go(func() {
 		for sleep(ctx, pause) {

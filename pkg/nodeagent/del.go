@@ -9,7 +9,7 @@ import (
 	"istio-cni/pkg/sandbox"
 )
 
-// del goes by sandbox, and not by pod. That keeps a late DEL for an old sandbox from hitting the new one.
+// del answers DEL. It matches the sandbox and not the pod, so that a late DEL for an old sandbox spares the new one.
 func (r *reconciler) del(ctx context.Context, req *request) {
 	r.sandboxes.NoteDel(req.sandbox.ContainerID, req.asked)
 	matches := func(o sandbox.Owner) bool {
@@ -61,7 +61,7 @@ func (r *reconciler) endMatchingSandbox(
 		r.converge(ctx, p, current)
 		r.publish(p, current)
 	} else if p.fromRecord {
-		// Nothing is left to make the pod up from.
+		// p.obj was built from the record of the sandbox that has just ended.
 		p.obj, p.fromRecord = nil, false
 	}
 }

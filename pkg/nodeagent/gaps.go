@@ -47,7 +47,7 @@ func (r *reporter) reportWrite(now *outcome) {
 	if w.repair == decide.Missed && now.status.Mode == mesh.Sidecar {
 		r.repairTried(settings.RepairInPlace, w.err)
 	}
-	// Beside rules of Istio's, ours have gone on capturing.
+	// Drift that left our rules capturing, such as Istio's rules beside them, is no gap.
 	if w.repair == decide.Missed || w.repair == decide.Healed && !w.drift.Captures() {
 		noticed := r.beginGap(now, why)
 		if w.err == nil {
@@ -103,7 +103,7 @@ func (r *reporter) recordHistory(now *outcome) {
 	r.history.Checked(now.pod.UID, now.created, now.hasSandbox && !now.trigger.Admits(), time.Now())
 	state, inMesh := now.status.State, now.status.Mode != mesh.None
 	if _, staleStart := r.history.OutsideAt(now.pod.UID); staleStart && inMesh {
-		// Only the history remembers that, if it was under an earlier agent.
+		// The pod ran outside the mesh on stale labels. If that was under an earlier agent, only the history knows.
 		r.beginGap(now, causeMissed)
 	}
 	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}

@@ -18,7 +18,7 @@ import (
 
 func newGate(env environment, phase *phaseState, reconciler *reconciler) *nri.Gate {
 	return &nri.Gate{
-		// Istio's chart does not mount the socket.
+		// Istio's chart does not mount the socket, so the second path leads through the host's root.
 		Sockets:  []string{env.set.NRISocket, settings.ThroughHostRoot(env.set.NRISocket)},
 		Required: env.set.NRI == settings.On,
 		Agent:    gateServer{phase: phase, reconciler: reconciler, finder: env.finder},

@@ -16,7 +16,7 @@ import (
 // since most of that time goes in waiting for the kernel.
 const exitWorkers = 16
 
-// handBack moves each pod's rules to that flavour of iptables, under Istio's names. Ambient pods go first: Istio
+// handBack moves each pod's rules to those flavours of iptables, under Istio's names. Ambient pods go first: Istio
 // must be able to remove their rules, while a sidecar's last as long as its pod in any form.
 func (r *reconciler) handBack(ctx context.Context, flavours rules.Flavours) error {
 	move := func(p *pod, plan plan) error {

@@ -15,7 +15,7 @@ const (
 	stuckAfter = 3 * time.Minute
 )
 
-// health answers the kubelet's two questions. ztunnel plays no part: its own pod needs the agent to be ready.
+// health answers the liveness and readiness probes. ztunnel plays no part: its own pod needs the agent to be ready.
 type health struct {
 	phase     *phaseState
 	queue     *queue

@@ -98,7 +98,7 @@ func (l *lifecycle) start(ctx context.Context) (next phase, err error) {
 			return "", fmt.Errorf("reading the node's probe rule: %w", err)
 		}
 	}
-	// The socket lets the operator ask about the node.
+	// The plugin's socket also carries the operator's questions, which this phase can answer.
 	return phaseWaiting, l.listenForPlugin()
 }
 

@@ -55,7 +55,7 @@ type outcome struct {
 	timing timing
 }
 
-// A write says what it meant that a pod's rules were written.
+// A write says why a pod's rules had to be written, and whether that worked.
 type write struct {
 	repair decide.Repair
 	// drift is what was wrong when the first attempt began.

@@ -29,7 +29,8 @@ const (
 // The queue decides when each pod is synced. However often a pod is woken, it waits only once in each lane.
 // No method that wakes blocks, so any goroutine may call them, under any lock.
 type queue struct {
-	// urgent is for the kernel's events, which must not wait behind a sweep. routine is for all else.
+	// urgent is for work that must not wait behind a sweep: the kernel's events, and what follows a request from
+	// the runtime or an operator. routine is for all else.
 	urgent, routine *lane
 	probeRule       chan struct{}
 }

@@ -127,7 +127,7 @@ func (r *reconciler) syncLocked(ctx context.Context, p *pod, trigger decide.Trig
 		r.locate(ctx, p, trigger)
 		r.calls.observe(p, trigger)
 	case p.obj != nil && !p.fromRecord:
-		// Its namespace's own event will wake it again.
+		// The cache has the pod but not its namespace, whose arrival will queue the pod again.
 		return
 	case r.cache.HasListed() && (p.wasCached || r.cache.Covers(p.slot.RecordedAt())):
 		r.forget(ctx, p)
@@ -172,7 +172,7 @@ func (r *reconciler) loadFromRecord(ctx context.Context, p *pod) bool {
 // syncFinished syncs a pod that will not run again. A short-lived one can finish before the kubelet has reported it
 // running.
 func (r *reconciler) syncFinished(ctx context.Context, p *pod, trigger decide.Trigger) {
-	// The plugin, working alone, leaves a record that nothing else of a sandbox outlasts.
+	// If the plugin captured the pod without the agent, its record is the only trace once the sandbox has gone.
 	wasAdded := p.slot.Current() == nil && !p.slot.RecordedAt().IsZero()
 	r.endSandbox(ctx, p)
 	finished := newPass(p, r.planOf(p), trigger)
@@ -183,7 +183,8 @@ func (r *reconciler) syncFinished(ctx context.Context, p *pod, trigger decide.Tr
 	if hasRun && !p.accountedFor && !wasAdded && finished.plan.Mode != mesh.None {
 		r.reporter.ranUncaptured(p.last.Load())
 	}
-	// After an outage the pod's labels may arrive before its namespace's, so a stale start stays open until then.
+	// After an outage the pod may arrive before its namespace's labels, so only a fresh cache shows that it was
+	// rightly outside the mesh.
 	p.accountedFor = p.accountedFor || wasAdded || finished.plan.Mode != mesh.None || r.cache.Fresh()
 	if !p.accountedFor {
 		r.queue.wakeAfter(p.uid, time.Second)

@@ -88,7 +88,7 @@ func (s *server) answerPlugin(
 		reply, finish = s.checkAndAdmit(ctx, req)
 		finish()
 		if reply.Error != "" && reply.Code != agentapi.CodeDrift {
-			// Only evidence may fail a CHECK, so the plugin gets its own chance to find some.
+			// A runtime may destroy the pod if CHECK fails. The agent could not tell, so the plugin checks for itself.
 			reply = decline("%s", reply.Error)
 		}
 	case agentapi.Del:
@@ -106,7 +106,7 @@ func (s *server) answerPlugin(
 	return reply, func() {}
 }
 
-// checkAndAdmit passes on an ADD or a CHECK that is sound, once the agent serves.
+// checkAndAdmit validates an ADD or a CHECK, waits briefly for an agent that is starting, and calls admit.
 func (s *server) checkAndAdmit(ctx context.Context, req *request) (reply agentapi.Reply, finish func()) {
 	switch {
 	case req.ns == nil:

@@ -30,8 +30,8 @@ func (r *reconciler) uidsOutsideTable() []string {
 	return slices.DeleteFunc(known, func(uid string) bool { return r.pods.peek(uid) != nil })
 }
 
-// isSettled reports that a sync would find nothing to do and that nothing is owed to the pod, unless an event
-// says otherwise.
+// isSettled reports that a sync would find nothing to do, and no failed write to repeat. Any later change to such a
+// pod comes with an event.
 func (r *reconciler) isSettled(uid string) bool {
 	p := r.pods.lockOrWake(uid)
 	if p == nil {

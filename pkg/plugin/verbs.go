@@ -17,7 +17,7 @@ import (
 const (
 	// The agent gives up on an ADD after 6 s, so only a hung one uses all of this.
 	agentTimeout = 7 * time.Second
-	// verbTimeout ends the search for somebody who can decide.
+	// verbTimeout bounds the wait for the agent and then for the API server, together.
 	verbTimeout  = 9500 * time.Millisecond
 	briefTimeout = 2 * time.Second
 	logTimeout   = 200 * time.Millisecond
@@ -33,7 +33,8 @@ func (c *call) add() error {
 
 func (c *call) check() error { return c.ask(agentapi.Check, c.checkAlone) }
 
-// ask hands the sandbox to the agent. If that cannot answer, alone is given the reason.
+// ask hands the sandbox to the agent. If the agent is absent or declines, ask calls alone with the reason, and the
+// plugin decides by itself.
 func (c *call) ask(op agentapi.Op, alone func(ns *netns.NS, noAgent error) error) error {
 	if c.ignored() {
 		return nil

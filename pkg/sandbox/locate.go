@@ -265,7 +265,7 @@ func (s *Slot) confirm(processes *scan, found process) {
 	}
 	if hostPath, ours := s.pathOf(processes, found); ours != "" {
 		box.Path, box.anchor, box.Guessed = hostPath, ours, false
-		// This scan is too old to judge a later doubt.
+		// If the sandbox is in doubt again, that needs a newer scan than this one.
 		s.soughtSince = time.Time{}
 		s.save()
 	}

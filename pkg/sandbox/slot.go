@@ -233,7 +233,7 @@ func (s *Slot) attach(ctx context.Context, box *Sandbox, r record.Record) {
 		s.end(ctx)
 	}
 	if s.unremoved == r.NS {
-		// The number is the new sandbox's now, and so is the record.
+		// The namespace's ID and the pod's record now belong to the new sandbox.
 		s.unremoved = netns.ID{}
 	}
 	owner := Owner{UID: s.uid, ContainerID: r.ContainerID, Network: r.Network, NS: r.NS, Since: time.Now()}

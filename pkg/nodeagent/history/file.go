@@ -21,13 +21,14 @@ import (
 const (
 	// version rises only when older releases could misread the file. They read its gaps, and pass over the rest.
 	version = 1
-	// beat is the time between signs of life, and so the longest that a change goes unsaved.
+	// beat is the time between heartbeats, and so the longest that a change goes unsaved. A heartbeat sets the
+	// file's modification time, which tells the next agent when this one last ran.
 	beat = 2 * time.Second
 	// An agent that misses so many beats was frozen or starved, and was not watching.
 	missedBeats = 3
-	// restPerSave is how many times its own length follows a save, so that a burst of pods costs little.
+	// A save is followed by a pause restPerSave times as long as it took, so that a burst of pods costs little.
 	restPerSave = 10
-	// keptBeats reach back further than a sync can be put off.
+	// keptBeats is how many heartbeats RunningBefore remembers. They span the longest delay of a sync.
 	keptBeats = 8
 	// clockStep is the least difference between the two clocks that counts as a step of the wall clock.
 	clockStep = time.Second
@@ -38,7 +39,7 @@ type file struct {
 	// ID is empty in the file of a release that kept only gaps.
 	ID       string `json:"id,omitempty"`
 	MergedID string `json:"mergedID,omitempty"`
-	// OutsideAt is that of the Log.
+	// OutsideAt holds, by UID, what Log.OutsideAt returns.
 	OutsideAt map[string]time.Time `json:"outsideAt,omitempty"`
 	agentapi.History
 }
@@ -54,7 +55,7 @@ func (l *Log) reset(now time.Time) {
 // Load replaces the history by the one in the run directory. If that cannot be read, it returns why, and the
 // history begins now.
 func (l *Log) Load(now time.Time) error {
-	stored, lastSign, err := read(l.path)
+	stored, lastBeat, err := read(l.path)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.reset(now)
@@ -67,7 +68,7 @@ func (l *Log) Load(now time.Time) error {
 	if stored.ID == "" {
 		stored.ID, stored.RulesOnlyUntil = l.id, now
 	}
-	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, lastSign
+	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, lastBeat
 	maps.Copy(l.outsideAt, stored.OutsideAt)
 	pods := stored.Pods
 	stored.Node, stored.NotStored, stored.Pods = l.past.Node, l.past.NotStored, nil
@@ -83,7 +84,7 @@ func (l *Log) Load(now time.Time) error {
 		}
 	}
 	slices.SortStableFunc(l.past.Pods, func(a, b agentapi.PodHistory) int { return a.Left.Compare(b.Left) })
-	addAbsence(&l.past, lastSign, now)
+	addAbsence(&l.past, lastBeat, now)
 	return nil
 }
 
@@ -129,7 +130,7 @@ func (l *Log) RunningBefore(t time.Time) time.Time {
 	return l.beats[next-2]
 }
 
-// Predecessor returns the last sign of life of the agent before this one, or the zero time.
+// Predecessor returns the last heartbeat of the agent before this one, or the zero time.
 func (l *Log) Predecessor() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -193,13 +194,13 @@ func (l *Log) saveNewIntervals(ctx context.Context) {
 	}
 }
 
-// Beat gives a sign of life, and saves what has changed.
+// Beat records a heartbeat, and saves what has changed.
 func (l *Log) Beat(now time.Time) error {
 	l.noteBeat(now)
 	return l.save(now)
 }
 
-// save writes what has changed, and dates the file by the last sign of life.
+// save writes what has changed, and dates the file by the last heartbeat.
 func (l *Log) save(now time.Time) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()

@@ -1,7 +1,7 @@
 // Package history keeps one node's evidence for an audit: each pod's life as intervals, and the times when no
 // agent was watching.
 //
-// The history lives in a file on the node (file.go), whose modification time is the agent's last sign of life.
+// The history lives in a file on the node (file.go), whose modification time is the agent's last heartbeat.
 // Whatever a killed agent had yet to write therefore falls inside the absence that the next one records. A copy
 // in the API server (upload.go) outlives the node. limits.go says what is dropped for room.
 package history
@@ -50,7 +50,7 @@ type Log struct {
 	outsideAt map[string]time.Time
 	unsaved   bool
 	savedAt   time.Time
-	// predecessor is the last sign of life of the agent before this one, and beats are this one's, oldest first.
+	// predecessor is the last heartbeat of the agent before this one, and beats are this one's, oldest first.
 	predecessor time.Time
 	beats       []time.Time
 	// loaded is when this agent took the history over, and checked has the older pods that it has checked since.

@@ -1,7 +1,7 @@
 package history
 
-// This file remembers when each running pod was last known to be outside the mesh by right. If the pod then turns out
-// to belong in the mesh, that bounds its gap, also for a later agent.
+// This file remembers when each running pod was last seen outside the mesh with up-to-date labels. If the pod later
+// proves to belong in the mesh, its gap cannot have begun before that time. A later agent can use it too.
 
 import "time"
 
@@ -23,8 +23,8 @@ func (l *Log) NoteOutside(uid string, areLabelsStale bool, at time.Time) {
 	}
 }
 
-// OutsideAt returns when a pod that has yet to be observed in the mesh was last outside by right, or the zero time.
-// staleStart says that it has run outside only on stale labels.
+// OutsideAt returns when up-to-date labels last left a pod outside the mesh. It is zero if they never did, or if the
+// pod has been observed in the mesh since. staleStart says that it has run outside only on stale labels.
 func (l *Log) OutsideAt(uid string) (at time.Time, staleStart bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -138,7 +138,7 @@ func (k *Cache) Covers(t time.Time) bool {
 	return k.pods.store.listedAfter(t) || k.pods.store.fresh() && time.Since(t) > deadWatchLimit
 }
 
-// Busy is the Client's.
+// Busy reports that the API server has just answered 429. See Client.Busy.
 func (k *Cache) Busy() bool { return k.client.Busy() }
 
 // Refresh reads a pod and its namespace from the API server into the cache.

@@ -107,7 +107,7 @@ func do(ctx context.Context, req *rest.Request) ([]byte, error) {
 }
 
 func answer(result rest.Result) ([]byte, error) {
-	// Unlike Raw's, this error has the server's own words.
+	// Unlike the error of Raw, this one has the server's own message.
 	if err := result.Error(); err != nil {
 		return nil, err
 	}

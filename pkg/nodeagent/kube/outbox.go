@@ -139,7 +139,7 @@ func (o *Outbox) send(ctx context.Context, key string) {
 	err := w.Send(ctx)
 	switch {
 	case err == nil, apierrors.IsNotFound(err), apierrors.IsAlreadyExists(err):
-		// Or the pod has gone, or an earlier try got through.
+		// The write succeeded, or the pod has gone, or an earlier try got through.
 		o.finish(key, w)
 	case !w.Expires.IsZero() && time.Now().After(w.Expires):
 		o.log.Error("giving up a write to the API server", "write", key, "error", err)
