@@ -185,7 +185,7 @@ func (l *lifecycle) awaitOtherAgent(ctx context.Context) (next phase) {
 	l.ztunnelServer.reset()
 	_ = wait.PollUntilContextCancel(ctx, otherAgentPoll, true, func(ctx context.Context) (bool, error) {
 		// This is repeated for a pod whose sync had not ended the last time.
-		l.closeRules(ctx)
+		l.dropState(ctx)
 		return !l.otherAgentHasNode(), nil
 	})
 	return phaseStarting
@@ -234,12 +234,12 @@ func (l *lifecycle) stop() {
 	for _, g := range []*group{l.nodeWorkers, l.workers, l.pluginServer, l.ztunnelServer, l.background} {
 		g.stop()
 	}
-	l.closeRules(context.Background())
+	l.dropState(context.Background())
 }
 
-// closeRules closes the agent's handles on the node's and the pods' rules, which stay in the kernel. The probe rule
-// comes first, so that dropping the pods takes none of their addresses out of it.
-func (l *lifecycle) closeRules(ctx context.Context) {
+// dropState closes all that the agent holds for the node and its pods. Their rules stay in the kernel. The probe rule
+// is closed first, so that dropping the pods takes none of their addresses out of it.
+func (l *lifecycle) dropState(ctx context.Context) {
 	if l.hostRule != nil {
 		l.hostRule.Close()
 	}

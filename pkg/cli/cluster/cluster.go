@@ -5,6 +5,7 @@
 // no agent has confirmed is unknown, and never healthy.
 //
 // doctor_*.go hold doctor's cluster-wide checks, each of which has a section in docs/troubleshooting.md.
+// mistakes.go runs those of labels and annotations, and session.findings in package fleet calls them all.
 // precheck*.go say what would change if our agent replaced Istio's, as docs/migration.md does for people.
 package cluster
 
