@@ -17,6 +17,13 @@ func TestProbesReachAnAmbientPodWithAnotherDefaultRoute(t *testing.T) {
 			ip(s.t, s.NS, "route add 0.0.0.0/1 dev vpn0", "route add 128.0.0.0/1 dev vpn0",
 				"route add ::/1 dev vpn0", "route add 8000::/1 dev vpn0")
 		},
+		"two next hops": func(s *subject) {
+			ip(s.t, s.NS, "route replace default nexthop dev eth0 nexthop dev vpn0 weight 256",
+				"route replace 192.0.2.0/24 dev vpn0", "route replace ::/0 dev vpn0")
+		},
+		"a rule that refuses the rest": func(s *subject) {
+			s.ip("route add {external} dev vpn0", "rule add prohibit", "rule add lookup main suppress_prefixlength 0")
+		},
 		"policy rule": func(s *subject) {
 			s.ip("route add default dev vpn0 table 51820", "rule add not fwmark 51820 lookup 51820")
 		},

@@ -31,16 +31,20 @@ type hop struct {
 	gateway netip.Addr
 }
 
-func hopOf(route netlink.Route) hop {
-	link, gateway, via := route.LinkIndex, route.Gw, route.Via
-	if len(route.MultiPath) > 0 {
-		first := route.MultiPath[0]
-		link, gateway, via = first.LinkIndex, first.Gw, first.Via
+// hopsOf returns at least one hop.
+func hopsOf(route netlink.Route) (hops []hop) {
+	paths := route.MultiPath
+	if len(paths) == 0 {
+		paths = []*netlink.NexthopInfo{{LinkIndex: route.LinkIndex, Gw: route.Gw, Via: route.Via}}
 	}
-	if other, ok := via.(*netlink.Via); ok {
-		gateway = other.Addr
+	for _, path := range paths {
+		gateway := path.Gw
+		if other, ok := path.Via.(*netlink.Via); ok {
+			gateway = other.Addr
+		}
+		hops = append(hops, hop{path.LinkIndex, AddrOf(gateway)})
 	}
-	return hop{link, AddrOf(gateway)}
+	return hops
 }
 
 type probeRoute struct {
@@ -85,6 +89,8 @@ type probeState struct {
 	bits map[int]int
 	// podTables holds the tables of our range in which the pod has routes.
 	podTables map[int]bool
+	// mayRefuse says that a rule of the pod's looks in no table, as a VPN's kill switch does.
+	mayRefuse bool
 }
 
 func newProbeState() *probeState {
@@ -97,6 +103,7 @@ func (s *probeState) noteRule(r netlink.Rule) bool {
 	if isOurs {
 		s.rules = append(s.rules, probeRule{AddrOf(r.Dst.IP), r.Table, r.Priority})
 	}
+	s.mayRefuse = s.mayRefuse || r.Table == 0 && ruleOf(r).mayTake(0)
 	return isOurs
 }
 
@@ -106,7 +113,7 @@ func (s *probeState) noteRoute(route netlink.Route, probe netip.Addr) {
 	}
 	if isProbeTable(route.Table) {
 		if route.Protocol == probeProtocol {
-			s.routes = append(s.routes, probeRoute{AddrOf(route.Dst.IP), route.Table, hopOf(route)})
+			s.routes = append(s.routes, probeRoute{AddrOf(route.Dst.IP), route.Table, hopsOf(route)[0]})
 			return
 		}
 		s.podTables[route.Table] = true
@@ -114,17 +121,18 @@ func (s *probeState) noteRoute(route netlink.Route, probe netip.Addr) {
 	if route.Type == unix.RTN_LOCAL || !probe.IsValid() || !route.Dst.Contains(probe.AsSlice()) {
 		return
 	}
-	next := hopOf(route)
 	bits, _ := route.Dst.Mask.Size()
-	if _, known := s.hops[next.link]; !known || bits > s.bits[next.link] {
-		s.hops[next.link], s.bits[next.link] = next, bits
+	for _, next := range hopsOf(route) {
+		if _, known := s.hops[next.link]; !known || bits > s.bits[next.link] {
+			s.hops[next.link], s.bits[next.link] = next, bits
+		}
 	}
 }
 
-// leadsOnlyBy reports that the pod has a route to the probe address, and none by another link.
+// leadsOnlyBy reports that the pod has a route to the probe address, none by another link, and no rule against it.
 func (s *probeState) leadsOnlyBy(link int) bool {
 	_, found := s.hops[link]
-	return found && len(s.hops) == 1
+	return found && len(s.hops) == 1 && !s.mayRefuse
 }
 
 // probeChanges is what to do in one family.
@@ -195,7 +203,7 @@ func (r *Router) hopToNode(s *probeState, probe netip.Addr, n Network, host *net
 	}
 	routes, err := r.handle.RouteGetWithOptions(node.AsSlice(), &netlink.RouteGetOptions{OifIndex: link})
 	if err == nil && len(routes) > 0 {
-		if next := hopOf(routes[0]); next.link == link && next.gateway.IsValid() {
+		if next := hopsOf(routes[0])[0]; next.link == link && next.gateway.IsValid() {
 			return next, true
 		}
 	}
