@@ -1,8 +1,10 @@
 package redirect
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -27,15 +29,12 @@ func (p *pass) hadGap(found netfilter.Result) bool {
 		return !found.Pristine || !nlsock.TCPNeverUsed()
 	case found.Drift != rules.Changed:
 		return false
-	case p.applied.Equal(p.target):
+	case reflect.DeepEqual(p.applied, p.capture):
+		// This includes a pod that has switched IPv6 on, and had no rules for it.
 		return true
 	}
 	// The rules are those of another plan, or of an unknown one. They have had a gap if they are not whole.
-	before := p.applied.Capture
-	if before == (rules.Capture{}) {
-		before = p.capture
-	}
-	return !found.Outbound || !found.Inbound && before.RedirectsInbound()
+	return !found.Outbound || !found.Inbound && cmp.Or(p.applied, p.capture).CapturesInbound()
 }
 
 // endEscaped ends the TCP connections that go past the proxy although the rules would capture them.
@@ -135,8 +134,9 @@ func (g *gap) endUntracked() {
 	defer tracker.Release()
 	for _, s := range g.sockets {
 		_, withinPod := g.sockets[ends{s.Peer, s.Local}]
+		fromClientsAddress := withinPod && (!g.isOwn(s.Local.Addr()) || !g.isOwn(s.Peer.Addr()))
 		inbound := g.isAccepted(s)
-		if withinPod || s.Connecting || g.endSocket(s, inbound, s.Local, s.Peer) {
+		if fromClientsAddress || s.Connecting || g.endSocket(s, inbound, s.Local, s.Peer) {
 			continue
 		}
 		client, server := s.Local, s.Peer
@@ -164,12 +164,8 @@ func (g *gap) endSocket(s nlsock.TCPSocket, inbound bool, local, peer netip.Addr
 		return false
 	case g.ownFirst:
 		return true
-	case !inbound && g.sidecar != nil && in == rules.Redirect:
-		// The socket may have the proxy's group, which only the rules can tell. Otherwise they reset the
-		// connection, whichever end sends next.
-		return true
 	}
-	// If the kernel cannot abort a socket, the rules reset the connection at its next packet.
+	// Only an abort tells both ends. If the kernel cannot do that, the rules reset whichever end sends next.
 	_ = s.Abort(&g.diag)
 	return true
 }

@@ -6,6 +6,7 @@
 package redirect
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -51,8 +52,8 @@ type Pod struct {
 	pruned bool
 	// staleQueries says that the rules have changed, and conntrack has not been brought in line yet.
 	staleQueries bool
-	// applied is the target whose rules were last in place.
-	applied netfilter.Target
+	// applied is the capture whose rules were last in place.
+	applied rules.Capture
 	// escaped says that the rules have had a gap, whose connections have not been ended yet.
 	escaped bool
 }
@@ -74,7 +75,7 @@ func (p *Pod) Close() {
 	p.watch.Close()
 	p.syncer.Close()
 	p.feed.Close()
-	p.feed, p.target, p.applied = nil, netfilter.Target{}, netfilter.Target{}
+	p.feed, p.target, p.applied = nil, netfilter.Target{}, rules.Capture{}
 	p.watched, p.networkKnown, p.routed, p.pruned = false, false, false, false
 }
 
@@ -104,6 +105,10 @@ func (p *Pod) Check(ctx context.Context, c rules.Capture) (rules.Drift, error) {
 func (p *Pod) Apply(ctx context.Context, c rules.Capture) (rules.Drift, error) {
 	return p.sync(ctx, c, netfilter.Apply, routing.Ours)
 }
+
+// Recall tells a Pod that has not applied anything yet that the namespace was given the rules of c. Any difference
+// from them is then a gap, and cannot be taken for an earlier plan.
+func (p *Pod) Recall(c rules.Capture) { p.applied = cmp.Or(p.applied, c) }
 
 // Remove takes out all that we or Istio put into the namespace.
 func (p *Pod) Remove(ctx context.Context) error {

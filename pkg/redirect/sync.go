@@ -61,7 +61,7 @@ func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 		return drift, nil
 	}
 
-	p.applied = p.target
+	p.applied = p.capture
 	isFresh := result.Pristine && result.Wrote
 	movedOnly := p.layout == routing.Istios || result.Drift == rules.InPlace || result.Drift == rules.Outdated
 	p.staleQueries = p.staleQueries || result.Wrote && !isFresh && !movedOnly

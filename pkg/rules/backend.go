@@ -50,7 +50,7 @@ type Holding struct {
 	Ours bool
 	// Istio says that Istio's rules are there, and capture.
 	Istio bool
-	// Outbound and Inbound say that our NAT chains redirect such connections, and hold only our rules.
+	// Outbound and Inbound say that our chains send such connections to the proxy, and hold only our rules.
 	Outbound, Inbound bool
 	// OwnNAT says that the pod has NAT rules of its own.
 	OwnNAT bool

@@ -141,10 +141,10 @@ func IsProxyConnMark(mark uint32) bool {
 	return slices.Contains([]uint32{ReplyMark, ambientGuestMark, TProxyMark, tproxyGuestMark}, mark&AmbientMask)
 }
 
-// RedirectsInbound reports whether the capture's NAT rules redirect inbound connections.
-func (c Capture) RedirectsInbound() bool {
+// CapturesInbound reports whether the capture sends any inbound connection to the proxy.
+func (c Capture) CapturesInbound() bool {
 	if s := c.Sidecar; s != nil {
-		return !s.TProxy && (s.AllInbound || len(s.InboundPorts) > 0)
+		return s.AllInbound || len(s.InboundPorts) > 0
 	}
 	return c.Ambient != nil && !c.Ambient.BypassInbound
 }

@@ -208,6 +208,14 @@ func (s *Set) Has(f Family) bool {
 	return slices.ContainsFunc(s.Rules, func(r Rule) bool { return r.Family == f })
 }
 
+// InboundSlot returns the slot whose rules send inbound connections to the proxy.
+func (s *Set) InboundSlot() Slot {
+	if slices.ContainsFunc(s.Rules, func(r Rule) bool { return r.Action.Verb == TProxy }) {
+		return MangleIn
+	}
+	return NATIn
+}
+
 // NamesInterface reports whether a rule lists the interface, which is not lo.
 func (s *Set) NamesInterface(name string) bool {
 	for _, r := range s.Rules {

@@ -135,3 +135,74 @@ func TestANewPlanOrBackEndEndsNoConnection(t *testing.T) {
 		})
 	})
 }
+
+// An application that only listens, as to a watch or a subscription, would otherwise wait for ever.
+func TestAnApplicationHearsThatItsConnectionFromAGapHasEnded(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		s.eachFamily(func(probe *Probe, family int) {
+			escaped := probe.Dial(probe.Flow("app tcp service:80"))
+			s.apply(rules.Missing)
+			s.expectVerdict(family, "the server's next message", escaped.FromServer().Fate(), "reset")
+			Must(t, Expect(escaped.Hears(), "IPv%d: only the server knows that the connection has ended", family))
+			s.remove()
+		})
+	})
+}
+
+func TestALateCaptureSparesConnectionsWithinThePod(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		s.eachFamily(func(probe *Probe, family int) {
+			within := dial(probe, "early", "app tcp localhost:80", "app tcp pod:53", "proxy tcp localhost:80")
+			s.apply(rules.Missing)
+			s.expectFates(family, "carries on", within)
+			s.remove()
+		})
+	})
+}
+
+func TestInboundConnectionsFromAFlushOfTPROXYEndAfterARestart(t *testing.T) {
+	eachSubject(t, func(_ *testing.T, s *subject) {
+		// This gives the NAT chain for incoming packets a redirect, which says nothing about inbound capture.
+		s.reroute("docker0")
+		s.apply(rules.Missing)
+		s.eachFamily(func(probe *Probe, family int) {
+			s.kernel.Close()
+			if s.kernel.Backend == rules.Nftables {
+				s.nft("flush chain inet istio-cni mangle-prerouting")
+			} else {
+				s.iptables("-t mangle -F")
+			}
+			escaped := dial(probe, "in the gap", "remote tcp pod:80")
+			s.apply(rules.Changed)
+			s.expectFates(family, "reset", escaped)
+		})
+	}, "tproxy")
+}
+
+func TestConnectionsEndThatAFamilyWithNoRulesLetPass(t *testing.T) {
+	eachSubject(t, func(t *testing.T, s *subject) {
+		expectEnd := func() {
+			t.Helper()
+			probe := s.Probe(6, Ztunnel)
+			defer probe.Close()
+			escaped := dial(probe, "in the gap", meantForTheProxy...)
+			s.apply(rules.Changed)
+			s.expectFates(6, "reset", escaped)
+		}
+		s.trackConnections()
+		Sysctl(t, s.NS, "ipv6/conf/all/disable_ipv6", "1")
+		s.apply(rules.Missing)
+		Sysctl(t, s.NS, "ipv6/conf/all/disable_ipv6", "0")
+		ip(t, s.NS, fmt.Sprint("addr add ", s.Address("pod", 6), " dev eth0 nodad"), "route add ::/0 dev eth0")
+		expectEnd()
+		if s.kernel.Backend == rules.Nftables {
+			return
+		}
+
+		s.kernel.Close()
+		program := map[rules.Backend]string{rules.IptablesNft: "ip6tables-nft", rules.IptablesLegacy: "ip6tables-legacy"}
+		Run(t, s.NS, "*raw\nCOMMIT\n*mangle\nCOMMIT\n*nat\nCOMMIT\n", program[s.kernel.Backend]+"-restore", "--wait")
+		s.kernel.Recall(s.capture)
+		expectEnd()
+	}, "ambient")
+}

@@ -49,8 +49,8 @@ type listedTable struct {
 type listedChain struct {
 	rules checksum
 	// tagged counts the rules with our comment.
-	tagged     int
-	translates bool
+	tagged               int
+	translates, tproxies bool
 }
 
 type entry struct {
@@ -147,6 +147,7 @@ func (c *listedChain) add(line string) {
 		c.tagged++
 	}
 	c.translates = c.translates || strings.Contains(line, " -j REDIRECT") || strings.Contains(line, " -j SNAT")
+	c.tproxies = c.tproxies || strings.Contains(line, " -j TPROXY")
 }
 
 func (l *listing) addOtherRule(chain, line string) {
@@ -246,12 +247,12 @@ func (l *listing) holding() (h rules.Holding) {
 	if l.scope == rules.OnHost {
 		main = l.reached(rules.NATPost)
 	}
-	in := l.reached(rules.NATIn)
+	in := l.reached(l.want.InboundSlot())
 	h.Present = h.Present || l.unreadable
 	h.Istio = tagged == 0 && translates && main.rules.count > 0
 	h.Ours = h.Present && !h.Istio
 	h.Outbound = main.translates && main.tagged == main.rules.count
-	h.Inbound = in.translates && in.tagged == in.rules.count
+	h.Inbound = (in.translates || in.tproxies) && in.tagged == in.rules.count
 	h.OwnNAT = l.tables[rules.NAT].own > 0
 	return h
 }

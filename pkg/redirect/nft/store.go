@@ -39,7 +39,7 @@ type Store struct {
 func (s *Store) Reset() { s.ours, s.istio, s.generation = Table{}, nil, 1 }
 
 // Read says what the namespace holds.
-func (s *Store) Read(context.Context, *rules.Set) (h rules.Holding, err error) {
+func (s *Store) Read(_ context.Context, want *rules.Set) (h rules.Holding, err error) {
 	s.Reset()
 	if s.generation, err = s.Conn.Generation(); err != nil {
 		return h, err
@@ -60,7 +60,7 @@ func (s *Store) Read(context.Context, *rules.Set) (h rules.Holding, err error) {
 	if h.Outbound, err = s.redirects(rules.NATOut); err != nil {
 		return h, err
 	}
-	if h.Inbound, err = s.redirects(rules.NATIn); err != nil {
+	if h.Inbound, err = s.redirects(want.InboundSlot()); err != nil {
 		return h, err
 	}
 	return h, s.readOwnNAT(&h)
@@ -106,7 +106,8 @@ func (s *Store) redirects(slot rules.Slot) (found bool, err error) {
 		if count > maxListed || rules.DigestOf(commentOf(rule)) == "" {
 			return nlsock.ErrTooMany
 		}
-		found = found || slices.Contains(expressionNames(rule), "redir")
+		names := expressionNames(rule)
+		found = found || slices.Contains(names, "redir") || slices.Contains(names, "tproxy")
 		return nil
 	})
 	if errors.Is(err, nlsock.ErrTooMany) {
