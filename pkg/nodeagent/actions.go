@@ -112,6 +112,9 @@ func (r *reconciler) writeRules(ctx context.Context, p *pod, current *pass) (rul
 	}
 
 	before := knownBeforeWrite(ctx, p, capture)
+	if before.SamePlan {
+		box.Kernel.Recall(capture)
+	}
 	if capture.Ambient != nil && !p.fromRecord {
 		// The record comes first, so that no crash leaves rules that nobody would take out.
 		p.slot.Enroll(capture)

@@ -111,6 +111,8 @@ func (k *fakeKernel) Apply(ctx context.Context, c rules.Capture) (rules.Drift, e
 	return drift, k.broken
 }
 
+func (k *fakeKernel) Recall(rules.Capture) {}
+
 func (k *fakeKernel) Remove(ctx context.Context) error {
 	_, err := k.Apply(ctx, rules.Capture{})
 	return err

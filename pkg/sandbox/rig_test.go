@@ -168,6 +168,8 @@ func (k *fakeKernel) Check(context.Context, rules.Capture) (rules.Drift, error) 
 	return rules.Missing, nil
 }
 
+func (k *fakeKernel) Recall(rules.Capture) {}
+
 func (k *fakeKernel) Remove(context.Context) error {
 	k.hasRules = false
 	return nil

@@ -23,6 +23,7 @@ type Kernel interface {
 	Check(context.Context, rules.Capture) (rules.Drift, error)
 	Captures(context.Context, rules.Capture) (bool, error)
 	HandBack(context.Context, rules.Flavours, rules.Capture) error
+	Recall(rules.Capture)
 	Remove(context.Context) error
 	Addresses() ([]netip.Addr, error)
 	HasUplink() (bool, error)

@@ -1,7 +1,10 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
+	"regexp"
+	"strings"
 	"testing"
 
 	"istio-cni/pkg/rules"
@@ -205,4 +208,26 @@ func TestConnectionsEndThatAFamilyWithNoRulesLetPass(t *testing.T) {
 		s.kernel.Recall(s.capture)
 		expectEnd()
 	}, "ambient")
+}
+
+func TestAConnectionEndsThatOneRuleDeletedUnderNoAgentLetPass(t *testing.T) {
+	n := newNode(t)
+	agent, z, pod := meshNode(n)
+	agent.Kill()
+	const chain = "inet istio-cni nat-output"
+	listed := Run(t, pod.NS, "list chain "+chain, "nft", "--handle", "-f", "-")
+	for _, rule := range regexp.MustCompile(`redirect to :15001 .* (handle \d+)`).FindAllStringSubmatch(listed, -1) {
+		Run(t, pod.NS, "delete rule "+chain+" "+rule[1], "nft", "-f", "-")
+	}
+	probe := pod.Probe(4, Ztunnel)
+	defer probe.Close()
+	Must(t, Expect(probe.Where("app tcp service:80") == "direct", "the rule is still there:\n%s", listed))
+	escaped := probe.Dial(probe.Flow("app tcp service:80"))
+
+	n.StartAgent()
+	Eventually(t, soon, func() error {
+		return errors.Join(pod.ServedBy(z), contains(strings.Join(pod.Events(), " "), "Healed"))
+	})
+	fate := escaped.Fate()
+	Must(t, Expect(fate == "reset", "the connection from the gap %s", fate))
 }
