@@ -46,3 +46,6 @@ const (
 	ProxyInvalidDrop = "INVALID_DROP"
 	ProxyDisabled    = "DISABLE_ENVOY"
 )
+
+// PodExclusions are the sidecar annotations that AMBIENT_POD_EXCLUSIONS gives a meaning in ambient mode.
+var PodExclusions = []string{ExcludeInboundPorts, ExcludeOutboundPorts, ExcludeOutboundIPRanges, ExcludeInterfaces}

@@ -56,11 +56,7 @@ func (p *Plan) readExclusions(annotations map[string]string) {
 }
 
 func (p *Plan) refuseExclusions(annotations map[string]string) {
-	keys := []string{
-		annotation.ExcludeInboundPorts, annotation.ExcludeOutboundPorts,
-		annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces,
-	}
-	for _, key := range keys {
+	for _, key := range annotation.PodExclusions {
 		if strings.TrimSpace(annotations[key]) != "" {
 			p.warnf("ignoring %s: in ambient mode it needs AMBIENT_POD_EXCLUSIONS=true on the agent", key)
 		}

@@ -134,12 +134,6 @@ func (c *labelChecker) checkHostNetwork(pod *Pod, s *suspect) {
 	}
 }
 
-// podExclusions are the sidecar annotations that AMBIENT_POD_EXCLUSIONS gives a meaning in ambient mode.
-var podExclusions = []string{
-	annotation.ExcludeInboundPorts, annotation.ExcludeOutboundPorts,
-	annotation.ExcludeOutboundIPRanges, annotation.ExcludeInterfaces,
-}
-
 func (c *labelChecker) checkIgnoredAnnotations(s *suspect) {
 	for _, key := range slices.Sorted(maps.Keys(s.Annotations)) {
 		if !strings.HasPrefix(key, "traffic.sidecar.istio.io/") && key != annotation.InterceptionMode {
@@ -147,9 +141,9 @@ func (c *labelChecker) checkIgnoredAnnotations(s *suspect) {
 		}
 		advice, change := "Give the pod a sidecar, or else remove the annotation.", removeAnnotation(key)
 		switch {
-		case slices.Contains(podExclusions, key) && c.Install.Settings.Mesh.PodExclusions:
+		case slices.Contains(annotation.PodExclusions, key) && c.Install.Settings.Mesh.PodExclusions:
 			continue
-		case slices.Contains(podExclusions, key):
+		case slices.Contains(annotation.PodExclusions, key):
 			advice = "Set ambient.podExclusions=true in the chart, or else remove the annotation."
 		case key == annotation.KubevirtInterfaces:
 			advice = "Use " + annotation.VirtualInterfaces + " instead."
