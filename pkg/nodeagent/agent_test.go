@@ -209,6 +209,23 @@ func TestADeletedPodIsForgotten(t *testing.T) {
 	}
 }
 
+func TestAStatusBetweenAPodsDeletionAndItsSyncLosesNothing(t *testing.T) {
+	r := newRig(t)
+	r.putPod("ambient", nil)
+	r.sync()
+	if r.rule.Empty() {
+		t.Fatal("the probe rule lacks a pod whose sandbox is not known")
+	}
+	r.cluster.Put(podPath, nil)
+	kubetest.Eventually(t, "the pod has gone", func() bool { return r.cache.Pod(podUID) == nil })
+	r.ask(agentapi.Status)
+	r.sync()
+	if !r.rule.Empty() || len(r.reconciler.pods.uids()) > 0 {
+		t.Errorf("the probe rule still has %v, and the table %v", r.rule.byPod, r.reconciler.pods.uids())
+	}
+	r.expectGaps(agentapi.GapMissed)
+}
+
 func TestLivenessFailsOnlyWhenTheAgentsOwnWorkStops(t *testing.T) {
 	r := newRig(t)
 	r.cluster.BreakWatches(true)

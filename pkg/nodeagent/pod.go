@@ -167,9 +167,9 @@ func (p *pod) keepLock() bool {
 	return true
 }
 
-// unlock also removes a pod that the agent holds nothing for.
+// unlock also removes a pod that the agent holds nothing for. A deleted pod stays until a sync has forgotten it.
 func (t *podTable) unlock(p *pod) {
-	if p.obj == nil && p.slot.Current() == nil {
+	if p.obj == nil && !p.wasCached && p.slot.Current() == nil {
 		t.mu.Lock()
 		p.removed = true
 		delete(t.byUID, p.uid)

@@ -201,6 +201,7 @@ func (r *reconciler) forget(ctx context.Context, p *pod) {
 	r.patches.Cancel(annotationKey(p))
 	r.patches.Cancel(repairKey(p))
 	r.reporter.forget(p.uid)
+	p.wasCached = false
 }
 
 // converge takes the steps that decide.Next asks for, until there is none left.
@@ -304,6 +305,6 @@ func (r *reconciler) dropPods(ctx context.Context) {
 		r.patches.Cancel(annotationKey(p))
 		r.patches.Cancel(repairKey(p))
 		p.slot.Close()
-		p.obj = nil
+		p.obj, p.wasCached = nil, false
 	})
 }
