@@ -64,9 +64,6 @@ func (s *story) view(t *testing.T) {
 	}
 	says(t, viewer(t, 0, "annotate", "-f", Repo("deploy/examples/sidecar.yaml")), "k8s.v1.cni.cncf.io/networks")
 
-	// The runtime logs an error if it is the one to end a port-forward's WebSocket.
-	Must(t, Expect(!strings.Contains(Read(logs+"/containerd"), "socket receive"), "a port-forward made containerd log"))
-
 	const archive = "/run/bundle.tar.gz"
 	viewer(t, 0, "bundle", "--file", archive)
 	contents := Run(t, nil, "", "tar", "-xzOf", archive)

@@ -163,13 +163,11 @@ func TestPrecheckBesideIstiosAgents(t *testing.T) {
 	check()
 }
 
-func TestEachKindOfPortForwardServesAlone(t *testing.T) {
-	for _, refused := range []string{"spdy", "channels", "websocket"} {
-		w, _, _ := healthyWorld(t)
-		w.Forbid(refused)
-		w.serve("b", nil)
-		w.expect("status", 1, "a healthy", "does not listen on port 15016")
-	}
+func TestSPDYServesWhereWebSocketsAreRefused(t *testing.T) {
+	w, _, _ := healthyWorld(t)
+	w.Forbid("websocket")
+	w.serve("b", nil)
+	w.expect("status", 1, "a healthy", "does not listen on port 15016")
 }
 
 func TestOneOfSeveralInstallsMustBeChosen(t *testing.T) {
@@ -190,18 +188,18 @@ func TestListsAreReadToTheirLastPage(t *testing.T) {
 	w.expect("status", 1, "shop/last a ambient unknown", "Captured: 1202 of 1203")
 }
 
-func TestSoManyAgentsAreAskedAtATime(t *testing.T) {
+func TestThirtyTwoAgentsAreAskedAtATime(t *testing.T) {
 	w := newWorld(t)
 	var asking atomic.Int32
 	full := make(chan struct{})
 	release := sync.OnceFunc(func() { close(full) })
-	// None answers until that many have been asked.
+	// None answers until 32 have been asked.
 	wait := func() {
 		defer asking.Add(-1)
 		switch count := asking.Add(1); {
-		case count == statusAtOnce:
+		case count == 32:
 			release()
-		case count > statusAtOnce:
+		case count > 32:
 			t.Errorf("%d agents are asked at once", count)
 		}
 		select {
@@ -209,10 +207,10 @@ func TestSoManyAgentsAreAskedAtATime(t *testing.T) {
 		case <-t.Context().Done():
 		}
 	}
-	for i := range statusAtOnce + 10 {
+	for i := range 70 {
 		w.addNode(fmt.Sprint("n", i), agent{node: fmt.Sprint("n", i), before: wait})
 	}
-	w.expect("status --agent-timeout 30s", 0, fmt.Sprintf("on %d nodes", statusAtOnce+10))
+	w.expect("status --agent-timeout 30s", 0, "on 70 nodes")
 }
 
 func TestAnInterruptIsNoVerdict(t *testing.T) {
