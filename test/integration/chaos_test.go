@@ -26,7 +26,8 @@ var (
 
 const (
 	settleEvery = 50
-	settleLimit = time.Minute
+	// settleLimit covers the minute for which the agent keeps the record of a pod that no sync has seen, and a sweep.
+	settleLimit = time.Minute + afterSweep
 	// watchLag is the longest that a connected watch may take to tell the agent of a label.
 	watchLag = 2 * time.Second
 )
