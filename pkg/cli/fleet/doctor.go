@@ -72,6 +72,11 @@ func (s *session) findings(status cluster.Status) ([]cluster.Folded, error) {
 		}
 		cluster.NameZtunnels(findings, ztunnels)
 	}
+	if s.selects() {
+		// Another node's taint is no problem of the chosen pods.
+		isOther := func(node *cluster.Node) bool { return !slices.Contains(s.snapshot.Nodes, node.Metadata.Name) }
+		nodes = slices.DeleteFunc(nodes, isOther)
+	}
 	findings = cluster.WithTaints(findings, &s.snapshot.Install, status, nodes, time.Now())
 	return cluster.Fold(append(findings, cluster.CheckLabels(&s.snapshot, s.scope)...)), nil
 }

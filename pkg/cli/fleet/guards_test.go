@@ -47,6 +47,7 @@ func TestDoctorNamesANodeThatStaysTainted(t *testing.T) {
 	join("custom", "example.com/mesh", settings.TaintValue, time.Hour)
 	w.expect("doctor", 1, "kubectl taint node stuck "+settings.AutoscalerTaint+"-",
 		"kubectl taint node custom example.com/mesh-", "!fresh", "!other-")
+	w.expect("doctor shop/cart", 0, "No problems found")
 
 	w.Delete("daemonsets", "istio-cni-node")
 	w.expect("doctor", 1, "No agent is left", "kubectl taint node fresh "+settings.KarpenterTaint+"-")
