@@ -82,9 +82,14 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
+// setNamespace labels the namespace shop. If the agent is watching, it waits until the agent has heard of that.
 func (r *rig) setNamespace(mode string) {
 	labels := object{"istio.io/dataplane-mode": mode}
 	r.cluster.Put("/api/v1/namespaces/shop", object{"metadata": object{"name": "shop", "labels": labels}})
+	kubetest.Eventually(r.t, "the namespace is cached", func() bool {
+		cached := r.cache.Namespace("shop")
+		return !r.cache.Connected() || cached != nil && cached.Labels["istio.io/dataplane-mode"] == mode
+	})
 }
 
 const (
