@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -195,7 +196,10 @@ func (s *story) taintedK3s(t *testing.T) {
 		taints, err := live.taints(nodeName)
 		return Expect(taints == "[{other}]", "with no ztunnel the taints are %s (%v)", taints, err)
 	})
-	says(t, Read(k3sDropInFile), "istio-cni")
+	// After the runtime's restart the kubelet may not report its version yet, and the drop-in file waits for that.
+	Eventually(t, patience, func() error {
+		return Expect(strings.Contains(Read(k3sDropInFile), "istio-cni"), "there is no drop-in file")
+	})
 	pod{"mesh", "tainted"}.held(t, "no ztunnel is connected")
 
 	startZtunnel(t)
