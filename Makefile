@@ -23,6 +23,8 @@ PREBUILT ?=
 export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false -tags=nri_no_wasm
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(CURDIR)/.tools/kubernetes/bin:$(PATH):/usr/sbin:/sbin
+# Under -trimpath, two checkouts have the same cache keys, and golangci-lint would report the files of the other one.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 
 HOST := $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
 BUILD := go build -ldflags '-s -w -X istio-cni/pkg/agentapi.Version=$(VERSION)'
