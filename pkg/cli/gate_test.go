@@ -44,6 +44,7 @@ func TestGateOnEachMistake(t *testing.T) {
 	const (
 		ambient, none = "istio.io/dataplane-mode: ambient", "istio.io/dataplane-mode: none"
 		injected      = "istio-injection: enabled"
+		inject        = "sidecar.istio.io/inject: "
 		ports         = "traffic.sidecar.istio.io/excludeOutboundPorts: "
 		istios        = `sidecar.istio.io/proxyCPU: 1m, sidecar.istio.io/logLevel: info, istio.io/rev: default,
 			status.sidecar.istio.io/port: "15020", sidecar.istio.io/nativeSidecar: "true", inject.istio.io/templates: sidecar`
@@ -85,6 +86,17 @@ func TestGateOnEachMistake(t *testing.T) {
 		{app{namespace: injected, annotations: ports + `"80,abc"`}, "111", "sidecar", "would not start"},
 		{app{namespace: injected, annotations: ports + "80-90"}, "111", "sidecar", "would not start"},
 		{app{namespace: injected, annotations: ports + "80"}, "222", "sidecar", "put it in quotes"},
+		{app{namespace: injected, labels: inject + `"False"`}, "111", "sidecar", "gets a sidecar and no rules"},
+		{app{namespace: injected, annotations: inject + `"0"`}, "111", "sidecar", "gets a sidecar and no rules"},
+		{app{namespace: injected, labels: inject + `"false"`}, "010", "sidecar", "Mode: none"},
+		{app{namespace: injected, labels: inject + `"true"`, annotations: inject + `"False"`}, "000", "sidecar", "sidecar"},
+		{app{namespace: ambient, labels: inject + `"False"`}, "000", "", "Mode: ambient"},
+		{app{labels: inject + "ture"}, "111", "sidecar", "Set it to true"},
+		{app{labels: inject + `"1"`}, "111", "sidecar", "Set it to true"},
+		{app{annotations: inject + `"True"`}, "111", "sidecar", "Make it a label"},
+		{app{namespace: injected, labels: "istio-injection: disabled"}, "001", "sidecar", "sidecar.istio.io/inject=false"},
+		{app{namespace: injected, labels: ambient}, "011", "", "a sidecar comes first"},
+		{app{namespace: injected, labels: ambient + ", " + inject + `"false"`}, "000", "", "Mode: ambient"},
 		{app{namespace: ambient, spec: "runtimeClassName: gvisor"}, "111", "", "no rule reaches"},
 	} {
 		statuses := ""

@@ -44,3 +44,17 @@ func TestStatusFailsOnAPodWithNoSidecarAndNoNode(t *testing.T) {
 		t.Errorf("got %+v", status)
 	}
 }
+
+func TestStatusFailsOnASidecarThatItsOptOutLeftWithoutRules(t *testing.T) {
+	for _, annotations := range []string{injectedAnnotation, ""} {
+		pod := podYAML{Labels: `sidecar.istio.io/inject: "False"`, Annotations: annotations}
+		snapshot := setup{NamespaceLabels: injected, podYAML: pod}.Snapshot(t)
+		snapshot.Pods[0].Owner = Owner{"StatefulSet", "cart"}
+		status := Status{Healthy: true, Pods: []PodSummary{fromAPIAlone(snapshot, snapshot.Pods[0], nil)}}
+		status.AddMistakes(snapshot)
+		found := CheckLabels(snapshot, "")
+		if status.Healthy || len(found) != 1 || !strings.Contains(found[0].Fix, `inject":"false"`) {
+			t.Errorf("with %q, status has %+v, and doctor %+v", annotations, status, found)
+		}
+	}
+}

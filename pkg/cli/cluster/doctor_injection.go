@@ -1,8 +1,10 @@
 package cluster
 
 import (
+	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"istio-cni/pkg/annotation"
@@ -37,15 +39,61 @@ func (c *labelChecker) checkInjection(pod *Pod, mode mesh.Mode, s *suspect) {
 	case wish == "true":
 		s.add(notInjected, "has no sidecar: its namespace's label "+InjectionLabel+" beats its own "+
 			annotation.Inject+"=true.", c.fix(s, "Remove one of the labels.", removeLabel(annotation.Inject)))
-	case slices.Contains([]string{"true", "enabled", "yes", "on"}, strings.ToLower(wish)):
+	case meansTrue(wish):
 		s.addCause(keepsOut, notInjected, "has no sidecar: its label "+annotation.Inject+" is "+wish+", and not true.",
 			c.fix(s, "Set it to true, in lower case.", inject))
-	case pod.Annotations[annotation.Inject] == "true":
+	case meansTrue(pod.Annotations[annotation.Inject]):
 		s.addCause(keepsOut, notInjected, "has no sidecar: "+annotation.Inject+" is an annotation on it, and the injector "+
 			"selects by labels.", c.fix(s, "Make it a label.", inject))
 	case pod.Labels[InjectionLabel] == "enabled" && mode == mesh.None:
 		s.addCause(keepsOut, notInjected, "has no sidecar: "+InjectionLabel+" is a label for namespaces, and not for pods.",
 			c.fix(s, "Use the label "+annotation.Inject+"=true.", inject))
+	}
+}
+
+func meansTrue(value string) bool {
+	value = strings.ToLower(value)
+	return editsAtMost(value, "true", 2) || slices.Contains([]string{"1", "enabled", "yes", "on"}, value)
+}
+
+// checkOptOut reports a value such as False, and says whether it did. The injector takes only false for an opt-out,
+// while Istio's CNI, and so ours, takes whatever strconv.ParseBool does.
+func (c *labelChecker) checkOptOut(pod *Pod, s *suspect) bool {
+	value := injectValue(&pod.Pod)
+	if wanted, err := strconv.ParseBool(strings.TrimSpace(value)); wanted || err != nil || value == "false" {
+		return false
+	}
+	if IsInjected(&pod.Pod) {
+		// A gateway, for example, gets no rules whatever the value.
+		asking := *pod
+		asking.Labels = map[string]string{annotation.Inject: "true"}
+		if plan, _ := c.Plan(&asking); plan.Mode != mesh.Sidecar {
+			return false
+		}
+	} else if PendingInjection(&pod.Pod, c.Namespaces[pod.Namespace].Labels) == "" {
+		return false
+	}
+	advice := "Label it " + annotation.Inject + "=false, in lower case, or true if it is to have a sidecar."
+	fix := c.fix(s, advice, setLabel(annotation.Inject, "false"))
+	if s.target.Kind == "Pod" && IsInjected(&pod.Pod) {
+		// A copy of the pod would keep its sidecar.
+		fix = c.run(advice+" Do so in its manifest, and create it again.", s.target.kubectl("delete"))
+	}
+	s.addCause(true, misspeltLabel, fmt.Sprintf("has %s=%q, with which a pod gets a sidecar and no rules, and fails "+
+		"its validation: the injector takes only false for an opt-out.", annotation.Inject, value), fix)
+	return true
+}
+
+// checkUnwantedSidecar finds a sidecar pod whose own labels were meant to spare it one.
+func (c *labelChecker) checkUnwantedSidecar(pod *Pod, s *suspect) {
+	const advice = "For no sidecar, label it " + annotation.Inject + "=false. Or else remove "
+	if pod.Labels[annotation.DataplaneMode] == "ambient" {
+		s.add("both-modes", "has the label "+ambientLabel+", but is not ambient, since a sidecar comes first.",
+			c.fix(s, advice+"the ambient label.", removeLabel(annotation.DataplaneMode)))
+	}
+	if pod.Labels[InjectionLabel] == "disabled" && injectValue(&pod.Pod) != "true" {
+		s.add("ignored-label", "has a sidecar, since "+InjectionLabel+" is a label for namespaces, and not for pods.",
+			c.fix(s, advice+InjectionLabel+".", removeLabel(InjectionLabel)))
 	}
 }
 

@@ -56,7 +56,9 @@ func (c *labelChecker) checkPod(pod *Pod, s *suspect) {
 		}
 	case pod.Spec.HostNetwork:
 		c.checkHostNetwork(pod, s)
-	default:
+	case plan.Mode == mesh.Sidecar:
+		c.checkUnwantedSidecar(pod, s)
+	case !c.checkOptOut(pod, s):
 		c.checkInjection(pod, plan.Mode, s)
 	}
 	if plan.Mode == mesh.Ambient {

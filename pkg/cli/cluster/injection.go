@@ -37,12 +37,16 @@ func IsInjected(pod *mesh.Pod) bool {
 
 // DeclinesInjection reports whether the injector would leave the pod alone even if it were called.
 func DeclinesInjection(pod *mesh.Pod) bool {
-	wish, labelled := pod.Labels[annotation.Inject]
-	if !labelled {
-		wish = pod.Annotations[annotation.Inject]
-	}
 	// From Istio 1.27 on, any other value leaves the choice to the namespace.
-	return wish == "false" || pod.Spec.HostNetwork || slices.Contains(ignoredNamespaces, pod.Namespace)
+	return injectValue(pod) == "false" || pod.Spec.HostNetwork || slices.Contains(ignoredNamespaces, pod.Namespace)
+}
+
+// injectValue returns the pod's label annotation.Inject, or else its annotation.
+func injectValue(pod *mesh.Pod) string {
+	if value, labelled := pod.Labels[annotation.Inject]; labelled {
+		return value
+	}
+	return pod.Annotations[annotation.Inject]
 }
 
 // InjectionLabelOf returns the label, as key=value, by which a namespace asks for injection, or "".
