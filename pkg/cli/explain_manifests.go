@@ -72,10 +72,8 @@ func (e *Explainer) draft(pod filedPod, input manifests) (draft explain.Draft, e
 		Pod: pod.Pod.Pod, Kind: pod.Kind, File: pod.file, Template: pod.Template, Settings: e.mesh,
 		NamespaceLabels: e.labelsOf(pod.Namespace, input), NamespaceAnnotations: input.namespaces[pod.Namespace].Annotations,
 	}
-	if pod.WorkloadLabels != nil {
-		meta := mesh.Meta{Name: pod.Name, Namespace: pod.Namespace, Labels: pod.WorkloadLabels}
-		draft.Workload = &cluster.Workload{Meta: meta, Kind: pod.Kind, Template: draft.Pod}
-	}
+	pod.Workload.Name, pod.Workload.Namespace = pod.Name, pod.Namespace
+	draft.Workload = cluster.NewWorkload(pod.Kind, pod.Workload, pod.Job, draft.Pod)
 	draft.Addresses, err = e.addressesOf(pod.Pod)
 	return draft, err
 }

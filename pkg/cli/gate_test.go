@@ -170,3 +170,44 @@ func TestGateChecksEachOverlaysNamespace(t *testing.T) {
 		}
 	}
 }
+
+func TestGateOnWhatIsOnAWorkloadAndNotOnItsTemplate(t *testing.T) {
+	const (
+		ambient, injected = "istio.io/dataplane-mode=ambient", "istio-injection=enabled"
+		label, inject     = "istio.io/dataplane-mode: ambient", "sidecar.istio.io/inject: "
+		ports             = `traffic.sidecar.istio.io/excludeOutboundPorts: "80"`
+		bypass            = "ambient.istio.io/bypass-inbound-capture: "
+	)
+	for _, c := range []struct{ kind, namespace, own, job, template, statuses string }{
+		{"Deployment", injected, "annotations: {" + ports + "}", "", "", "01"},
+		{"StatefulSet", ambient, "annotations: {" + bypass + `"true"}`, "", "", "01"},
+		{"Deployment", injected, "annotations: {" + inject + `"false"}`, "", "", "11"},
+		{"DaemonSet", "a=b", "annotations: {" + inject + `"true"}`, "", "", "11"},
+		{"Job", "a=b", "annotations: {" + label + "}", "", "", "11"},
+		{"Deployment", "a=b", "labels: {istio.io/dataplane_mode: Ambient}", "", "", "11"},
+		{"Job", "a=b", "labels: {" + inject + `"true"}`, "", "annotations: {inject.istio.io/templates: gateway}", "11"},
+		{"Rollout", "a=b", "labels: {" + label + "}", "", "", "11"},
+		{"CronJob", "a=b", "", "labels: {" + label + "}", "", "11"},
+		{"CronJob", injected, "", "annotations: {" + ports + "}", "", "01"},
+
+		{"Deployment", ambient, "annotations: {" + ports + "}", "", "", "00"},
+		{"Deployment", "a=b", "annotations: {" + ports + ", " + inject + `"false"}`, "", "", "00"},
+		{"Deployment", injected, "annotations: {" + inject + `"true"}`, "", "", "00"},
+		{"Deployment", injected, "annotations: {" + inject + `"true"}`, "", "annotations: {" + inject + `"false"}`, "00"},
+		{"Deployment", ambient, "annotations: {" + bypass + `"1"}`, "", "annotations: {" + bypass + `"0"}`, "00"},
+		{"Deployment", "a=b", "labels: {istio.io/rev: default, istio: pilot}", "", "", "00"},
+		{"CronJob", "a=b", "", "labels: {" + label + "}", "labels: {" + label + "}", "00"},
+		{"Database", "a=b", "labels: {" + label + "}", "", "", "00"},
+	} {
+		spec := "{template: {metadata: {" + c.template + "}, spec: {containers: [{name: app}]}}}"
+		if c.kind == "CronJob" {
+			spec = "{jobTemplate: {metadata: {" + c.job + "}, spec: " + spec + "}}"
+		}
+		text := "kind: " + c.kind + "\nmetadata: {name: cart, " + c.own + "}\nspec: " + spec
+		status, out := gateOn(text, "-f", "-", "--namespace-labels", c.namespace)
+		strict, _ := gateOn(text, "-f", "-", "--namespace-labels", c.namespace, "--strict")
+		if fmt.Sprintf("%d%d", status, strict) != c.statuses || strings.Contains(out, "pod template") != (strict == 1) {
+			t.Errorf("%+v exits with %d, and %d if strict:\n%s", c, status, strict, out)
+		}
+	}
+}

@@ -40,7 +40,7 @@ type Intent struct {
 	Webhooks []Webhook
 	// WebhooksUnread says that the user may not list them.
 	WebhooksUnread bool
-	// Workloads holds those that have one of WorkloadLabels.
+	// Workloads holds those that have a label or an annotation for Istio.
 	Workloads []*Workload
 	// NotChecked names the resources that the user may not list.
 	NotChecked []string

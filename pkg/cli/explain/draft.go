@@ -18,7 +18,7 @@ type Draft struct {
 	Pod mesh.Pod
 	// Kind, File and Template are as in End.
 	Kind, File, Template string
-	// Workload is nil unless the pod comes from a workload that keeps its own labels from its pods.
+	// Workload is nil unless the pod comes from a workload that has labels or annotations for Istio on itself.
 	Workload  *cluster.Workload
 	Addresses []netip.Addr
 	// NamespaceLabels is nil if they are not known.

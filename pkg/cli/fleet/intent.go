@@ -63,40 +63,29 @@ type templateFields struct {
 }
 
 type workloadFields struct {
-	Metadata struct {
-		Name, Namespace string
-		Labels          map[string]string
-	}
-	Spec struct {
+	Metadata mesh.Meta
+	Spec     struct {
 		Template    *templateFields
 		JobTemplate struct {
-			Spec struct{ Template templateFields }
+			Metadata mesh.Meta
+			Spec     struct{ Template templateFields }
 		}
 	}
 	Status struct{ CompletionTime string }
 }
 
-// labelledWorkloads has the API server choose the workloads that have a label for a mode, which few do.
+// labelledWorkloads keeps the few that have something on them for Istio. No selector can ask for an annotation.
 func (s *session) labelledWorkloads(kind labelledKind, namespace string) (found []*cluster.Workload, err error) {
-	// A selector cannot say "or", so each list leaves out what the earlier ones had.
-	without := ""
-	for _, key := range cluster.WorkloadLabels {
-		q := query{group: kind.group, resource: kind.resource(), namespace: namespace, labels: without + key}
-		listed, err := list(s.ctx, s.api, q, func(w *workloadFields) bool { return w.Status.CompletionTime == "" })
-		if err != nil {
-			return nil, err
-		}
-		for _, w := range listed {
-			template := cmp.Or(w.Spec.Template, &w.Spec.JobTemplate.Spec.Template)
-			workload := &cluster.Workload{Kind: kind.name}
-			workload.Meta = mesh.Meta{Name: w.Metadata.Name, Namespace: w.Metadata.Namespace, Labels: w.Metadata.Labels}
-			workload.Template.Meta, workload.Template.Spec.HostNetwork = template.Metadata, template.Spec.HostNetwork
-			workload.Template.Trim()
+	q := query{group: kind.group, resource: kind.resource(), namespace: namespace}
+	err = each(s.ctx, s.api, q, func(w *workloadFields) {
+		template := cmp.Or(w.Spec.Template, &w.Spec.JobTemplate.Spec.Template)
+		pod := mesh.Pod{Meta: template.Metadata, Spec: mesh.PodSpec{HostNetwork: template.Spec.HostNetwork}}
+		workload := cluster.NewWorkload(kind.name, w.Metadata, w.Spec.JobTemplate.Metadata, pod)
+		if workload != nil && w.Status.CompletionTime == "" {
 			found = append(found, workload)
 		}
-		without += "!" + key + ","
-	}
-	return found, nil
+	})
+	return found, err
 }
 
 // explainWithMistakes is explain, and also checks the labels of the pods.

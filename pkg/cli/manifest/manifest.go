@@ -115,8 +115,9 @@ type Pod struct {
 	mesh.Pod
 	// Kind is that of the pod or its workload.
 	Kind string
-	// WorkloadLabels are the workload's own. They are nil for a custom kind, which may pass them on to its pods.
-	WorkloadLabels map[string]string
+	// Workload is the workload's own metadata, and Job that of a CronJob's Job template. Both are empty for an unknown
+	// kind, which may pass its labels on to its pods.
+	Workload, Job mesh.Meta
 	// Template is the path to the template in its workload. It is set if the workload has several.
 	Template string
 	// IPs are the addresses in the pod's status.
@@ -146,6 +147,13 @@ type objectFields struct {
 		mesh.Meta
 		GenerateName string `json:"generateName"`
 	} `json:"metadata"`
+}
+
+// cronJobFields are what is read from a CronJob besides.
+type cronJobFields struct {
+	Spec struct {
+		JobTemplate objectFields `json:"jobTemplate"`
+	} `json:"spec"`
 }
 
 // Parse returns the stream's pods and namespaces.
@@ -178,6 +186,12 @@ func (c *Contents) add(r resource) error {
 	if r.name() == "" {
 		return errors.New("it has no name; set metadata.name")
 	}
+	var cron cronJobFields
+	if kindOf(r.object) == "CronJob" {
+		if err := convert(r.object, nil, &cron); err != nil {
+			return err
+		}
+	}
 	if isNamespace {
 		c.Namespaces[owner.Metadata.Name] = owner.Metadata.Meta
 	}
@@ -187,8 +201,8 @@ func (c *Contents) add(r resource) error {
 			return err
 		}
 		pod := Pod{Pod: fields.Pod, Kind: cmp.Or(kindOf(r.object), "Pod")}
-		if slices.Contains(makePods, pod.Kind) {
-			pod.WorkloadLabels = owner.Metadata.Labels
+		if slices.Contains(makePods, pod.Kind) || pod.Kind == "Rollout" || pod.Kind == "DeploymentConfig" {
+			pod.Workload, pod.Job = owner.Metadata.Meta, cron.Spec.JobTemplate.Metadata.Meta
 		}
 		pod.Name = r.name()
 		pod.Namespace = t.namespace
