@@ -3,7 +3,9 @@ package mesh
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
+	"strings"
 
 	"istio-cni/pkg/annotation"
 	"istio-cni/pkg/rules"
@@ -19,6 +21,9 @@ func WhyBypassed(pod *Pod, c rules.Capture) string {
 	if capturesNoInbound(s) && capturesNoOutbound(s) {
 		return fmt.Sprintf("its annotations capture no traffic at all; see %s and %s",
 			annotation.IncludeInboundPorts, annotation.IncludeOutboundIPRanges)
+	}
+	if excludesOnlyInterface(pod, s) {
+		return "its annotations capture no traffic at all; " + annotation.ExcludeInterfaces + " has its only interface"
 	}
 	const text = "its container %s runs as the proxy's %s %d, so the rules let its outbound traffic past the proxy"
 	switch name, user := application(pod, s); {
@@ -73,9 +78,53 @@ func capturesNoInbound(s *rules.Sidecar) bool {
 }
 
 func capturesNoOutbound(s *rules.Sidecar) bool {
-	excludes := func(f rules.Family) bool { return slices.Contains(s.ExcludeOutboundRanges, f.Everything()) }
-	return len(s.OutboundRanges)+len(s.OutboundPorts) == 0 || slices.ContainsFunc(s.ExcludeOutboundPorts, isEveryPort) ||
-		excludes(rules.IPv4) && (!s.DualStack || excludes(rules.IPv6))
+	excluded := joinRanges(s.ExcludeOutboundRanges)
+	isCaptured := func(p netip.Prefix) bool { return !excluded.holds(p) }
+	return len(s.OutboundPorts) == 0 && !slices.ContainsFunc(s.OutboundRanges, isCaptured) ||
+		slices.ContainsFunc(s.ExcludeOutboundPorts, isEveryPort) ||
+		excluded.holds(rules.IPv4.Everything()) && (!s.DualStack || excluded.holds(rules.IPv6.Everything()))
+}
+
+// A rangeSet has some ranges, and each range of which it has both halves.
+type rangeSet map[netip.Prefix]bool
+
+func joinRanges(ranges []netip.Prefix) rangeSet {
+	set, halves := rangeSet{}, map[netip.Prefix]int{}
+	for _, p := range ranges {
+		for p.IsValid() && !set[p] {
+			set[p] = true
+			p = doubled(p)
+			if halves[p]++; halves[p] < 2 {
+				break
+			}
+		}
+	}
+	return set
+}
+
+func (set rangeSet) holds(p netip.Prefix) bool {
+	for p.IsValid() && !set[p] {
+		p = doubled(p)
+	}
+	return p.IsValid()
+}
+
+// doubled returns the range of which p is one half. That is invalid for a whole family.
+func doubled(p netip.Prefix) netip.Prefix { return netip.PrefixFrom(p.Addr(), p.Bits()-1).Masked() }
+
+// excludesOnlyInterface reports whether a pod with no second network and no guests excludes its first interface.
+func excludesOnlyInterface(pod *Pod, s *rules.Sidecar) bool {
+	// containerd and CRI-O both give it this name.
+	const first = "eth0"
+	isFirst := func(i rules.Interface) bool {
+		stem, wildcard := i.Stem()
+		return stem == first || wildcard && strings.HasPrefix(first, stem)
+	}
+	if len(s.VirtualInterfaces) > 0 || !slices.ContainsFunc(s.ExcludeInterfaces, isFirst) {
+		return false
+	}
+	networks, err := multusNetworks(pod.Annotations[annotation.Networks])
+	return err == nil && !slices.ContainsFunc(networks, func(name string) bool { return name != "" && name != multusName })
 }
 
 func isEveryPort(r rules.PortRange) bool { return r.First <= 1 && r.Last == 65535 }

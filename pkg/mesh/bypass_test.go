@@ -23,6 +23,19 @@ func TestWhatTakesASidecarsTrafficAroundItsProxy(t *testing.T) {
 		"no inbound capture": {annotations: traffic + `includeInboundPorts": "",`},
 		"no capture": {
 			annotations: traffic + `includeInboundPorts": "",` + traffic + `includeOutboundIPRanges": "",`, want: "no traffic"},
+		"its interface excluded": {annotations: traffic + `excludeInterfaces": "eth0",`, want: "no traffic"},
+		"by a wildcard":          {annotations: traffic + `excludeInterfaces": "net1,eth+",`, want: "no traffic"},
+		"another interface":      {annotations: traffic + `excludeInterfaces": "eth1",`},
+		"a second network":       {annotations: traffic + `excludeInterfaces": "eth0", "k8s.v1.cni.cncf.io/networks": "a",`},
+		"both halves excluded": {
+			annotations: traffic + `includeInboundPorts": "",` + traffic + `excludeOutboundIPRanges": "0.0.0.0/1,128.0.0.0/1",`,
+			want:        "no traffic"},
+		"one half excluded": {
+			annotations: traffic + `includeInboundPorts": "",` + traffic + `excludeOutboundIPRanges": "0.0.0.0/1,10.0.0.0/8",`},
+		"the included range excluded": {
+			annotations: traffic + `includeInboundPorts": "",` + traffic + `excludeOutboundIPRanges": "10.0.0.0/8",` +
+				traffic + `includeOutboundIPRanges": "10.96.0.0/12",`,
+			want: "no traffic"},
 		"all excluded": {
 			annotations: traffic + `includeInboundPorts": "",` + traffic + `excludeOutboundIPRanges": "0.0.0.0/0",`,
 			want:        "no traffic"},
