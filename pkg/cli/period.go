@@ -48,7 +48,7 @@ func (m *moment) set(text string) error {
 	text = strings.TrimSpace(text)
 	if at, err := time.Parse(time.DateOnly, text); err == nil {
 		*m = moment{at: at, isDate: true}
-	} else if at, err := time.Parse(time.RFC3339, text); err == nil {
+	} else if at, isTime := parseTime(text); isTime {
 		*m = moment{at: at}
 	} else if ago := parseLength(text); ago > 0 {
 		*m = moment{ago: ago}
@@ -57,6 +57,20 @@ func (m *moment) set(text string) error {
 			"or a time such as 2026-03-01T09:00:00Z")
 	}
 	return nil
+}
+
+// parseTime reads RFC 3339, also with a space for its T, and without its seconds or its zone, which is then UTC.
+// It takes no zone's name, which Go would mistake for UTC.
+func parseTime(text string) (time.Time, bool) {
+	text = strings.Replace(strings.ToUpper(text), " ", "T", 1)
+	for _, clock := range []string{"15:04:05", "15:04"} {
+		for _, zone := range []string{"Z07:00", "Z0700", " Z07:00", " Z0700", ""} {
+			if at, err := time.Parse(time.DateOnly+"T"+clock+zone, text); err == nil {
+				return at, true
+			}
+		}
+	}
+	return time.Time{}, false
 }
 
 func (m *moment) resolve(now time.Time) time.Time {
