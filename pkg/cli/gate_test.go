@@ -97,6 +97,17 @@ func TestGateOnEachMistake(t *testing.T) {
 		{app{namespace: injected, labels: "istio-injection: disabled"}, "001", "sidecar", "sidecar.istio.io/inject=false"},
 		{app{namespace: injected, labels: ambient}, "011", "", "a sidecar comes first"},
 		{app{namespace: injected, labels: ambient + ", " + inject + `"false"`}, "000", "", "Mode: ambient"},
+		{app{namespace: injected, labels: ports + `"80"`}, "001", "sidecar", "as a label"},
+		{app{namespace: injected, namespaceAnnotations: ports + `"80"`}, "001", "sidecar", "only on a pod"},
+		{app{namespace: injected, labels: ports + `"80"`, annotations: ports + `""`}, "000", "sidecar", "Mode: sidecar"},
+		{
+			app{namespace: injected, annotations: "traffic.sidecar.istio.io/excludeOutboundIPs: 10.0.0.0/8"}, "001", "sidecar",
+			"excludeOutboundIPs, which means nothing",
+		},
+		{app{namespace: "istio.io/revision: canary"}, "111", "sidecar", "Use the label istio.io/rev"},
+		{app{namespaceAnnotations: "istio.io/rev: canary"}, "111", "sidecar", "Use the label istio.io/rev"},
+		{app{namespace: "istio.io/rev: a, istio.io/revision: a"}, "000", "sidecar", "Mode: sidecar"},
+		{app{namespace: ambient, namespaceAnnotations: "istio.io/rev: a"}, "000", "", "Mode: ambient"},
 		{app{namespace: ambient, spec: "runtimeClassName: gvisor"}, "111", "", "no rule reaches"},
 	} {
 		statuses := ""

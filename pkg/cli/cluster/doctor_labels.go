@@ -17,6 +17,8 @@ const (
 
 func (c *labelChecker) checkNamespace(s *suspect) {
 	c.checkSpelling(s)
+	c.checkRevision(s)
+	c.checkAnnotationPlaces(s)
 	c.checkAmbientIsOn(s)
 	c.checkRedirection(s, s.Annotations[annotation.Redirection])
 	isAmbient := s.Labels[annotation.DataplaneMode] == "ambient"
@@ -45,6 +47,7 @@ func (c *labelChecker) isExcluded(namespace string) bool {
 func (c *labelChecker) checkPod(pod *Pod, s *suspect) {
 	c.checkSpelling(s)
 	c.checkAnnotationKeys(s)
+	c.checkAnnotationPlaces(s)
 	c.checkAmbientIsOn(s)
 	plan, _ := c.Plan(pod)
 	switch {

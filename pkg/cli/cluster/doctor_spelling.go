@@ -131,18 +131,57 @@ var authoredAnnotations = []string{
 func (c *labelChecker) checkAnnotationKeys(s *suspect) {
 	var keys []string
 	for key := range s.Annotations {
-		if c.meantAnnotation(key) != "" {
+		// Istio has no other annotation with that prefix.
+		isUnknown := strings.HasPrefix(key, "traffic.sidecar.istio.io/") && !slices.Contains(authoredAnnotations, key)
+		if isUnknown || c.meantAnnotation(key) != "" {
 			keys = append(keys, key)
 		}
 	}
 	slices.Sort(keys)
 	for _, key := range keys {
 		meant, change := c.meantAnnotation(key), removeAnnotation(key)
-		if _, has := s.Annotations[meant]; !has {
+		advice := "Spell it " + meant + "."
+		if _, has := s.Annotations[meant]; meant == "" {
+			advice = "Use one of Istio's annotations, such as " + annotation.ExcludeOutboundIPRanges + ", and remove this one."
+		} else if !has {
 			change.Annotations[meant] = new(s.Annotations[key])
 		}
-		s.add("misspelt-annotation", "has the annotation "+key+", which means nothing.",
-			c.fix(s, "Spell it "+meant+".", change))
+		s.add("misspelt-annotation", "has the annotation "+key+", which means nothing.", c.fix(s, advice, change))
+	}
+}
+
+// checkAnnotationPlaces finds a pod's annotations among its labels, or on a namespace.
+func (c *labelChecker) checkAnnotationPlaces(s *suspect) {
+	const check = "misplaced-annotation"
+	isNamespace := s.target.Kind == "Namespace"
+	for _, key := range authoredAnnotations {
+		_, annotated := s.Annotations[key]
+		value, labelled := s.Labels[key]
+		switch {
+		case isNamespace && annotated:
+			s.add(check, "has the annotation "+key+", which works only on a pod.",
+				c.fix(s, "Put it on the pod templates that need it, and remove it here.", removeAnnotation(key)))
+		case !isNamespace && labelled && !annotated && key != annotation.Inject:
+			s.add(check, "has "+key+" as a label, where it means nothing.",
+				c.fix(s, "Make it an annotation.", edit{Labels: changes{key: nil}, Annotations: changes{key: &value}}))
+		}
+	}
+}
+
+// checkRevision finds a failed attempt to set revisionLabel, on a namespace that has no label for a mode.
+func (c *labelChecker) checkRevision(s *suspect) {
+	const longForm, advice = "istio.io/revision", "Use the label " + revisionLabel + "."
+	_, decided := s.Labels[InjectionLabel]
+	if decided || s.Labels[revisionLabel] != "" || s.Labels[annotation.DataplaneMode] != "" {
+		return
+	}
+	if value := s.Labels[longForm]; value != "" {
+		s.addMiss(InjectionLabel, true, misspeltLabel, "has the label "+longForm+"="+value+", which means nothing.",
+			c.fix(s, advice+restartAfter(true), edit{Labels: changes{longForm: nil, revisionLabel: &value}}))
+	} else if value := s.Annotations[revisionLabel]; value != "" {
+		change := edit{Labels: changes{revisionLabel: &value}, Annotations: changes{revisionLabel: nil}}
+		s.addMiss(InjectionLabel, true, misspeltLabel, "has "+revisionLabel+" as an annotation, where it means nothing.",
+			c.fix(s, advice+restartAfter(true), change))
 	}
 }
 
