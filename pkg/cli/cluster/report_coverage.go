@@ -136,8 +136,10 @@ func (o *omissions) addEnd(src source, hasFaults bool) {
 
 // addStart names the time before a history. Nothing ran on a node before it joined.
 func (o *omissions) addStart(src source) {
+	// A period with no start asks only about what is remembered, unless none of it is.
+	asksAboutIt := !o.period.From.IsZero() || o.period.endsBefore(src.Since)
 	switch {
-	case o.period.From.IsZero() || !src.Since.After(later(o.period.From, src.NodeCreated)):
+	case !asksAboutIt || !src.Since.After(later(o.period.From, src.NodeCreated)):
 	case src.Since.Sub(src.NodeCreated) <= joinTime:
 		o.add(Omission{From: src.NodeCreated, Until: src.Since, Why: "it had joined, and istio-cni had yet to start"})
 	default:

@@ -36,3 +36,16 @@ func TestTheTimeThatANodeWasOffIsNamedAndFailsNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestAPeriodThatEndsBeforeAHistoryBeginsIsNotCovered(t *testing.T) {
+	created := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)
+	since := created.Add(24 * time.Hour)
+	history := agentapi.History{Node: "node", NodeCreated: created, Since: since, Until: since.Add(time.Hour)}
+	answers := []Answer{{Node: "node", Reply: agentapi.Reply{History: &history}}}
+	for after, clean := range map[time.Duration]bool{-25 * time.Hour: true, -time.Hour: false, time.Minute: true} {
+		report := NewReport(&Snapshot{}, answers, "", Period{Until: since.Add(after), Past: true})
+		if report.Clean != clean {
+			t.Errorf("until %s after its history begins: %+v", after, report)
+		}
+	}
+}
