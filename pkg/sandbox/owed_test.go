@@ -37,3 +37,31 @@ func TestAFailedWriteOfARecordIsRepeated(t *testing.T) {
 		t.Fatalf("after the end, the record is %+v and the sandbox %+v", r.cartsRecord(), slot.current)
 	}
 }
+
+// An agent that restarted during the fault would go by the old record, and never search for the sandbox.
+func TestAFailedWriteLeavesNoRecordThatSaysTheOpposite(t *testing.T) {
+	join := func(s *Slot) { s.Enroll(rules.Capture{Ambient: &rules.Ambient{}}) }
+	edit := func(s *Slot) { s.Enroll(rules.Capture{Ambient: &rules.Ambient{DNS: true}}) }
+	for name, c := range map[string]struct {
+		before, change func(*Slot)
+		keepsRecord    bool
+	}{
+		"joining": {(*Slot).Unenroll, join, false},
+		"leaving": {join, (*Slot).Unenroll, false},
+		"staying": {join, edit, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, dir := newRig(t), t.TempDir()
+			r.Records = record.In(dir)
+			slot := r.slot(cartUID)
+			r.admit(slot, r.openableNS(cartIPs), "a", time.Now())
+			c.before(slot)
+			// As on a full disk, no record can be written, and one can still be removed.
+			must(t, os.MkdirAll(filepath.Join(dir, "sandboxes", cartUID+".json.tmp", "taken"), 0o700))
+			c.change(slot)
+			if got := r.cartsRecord(); !slot.OwesRecord() || (got != nil) != c.keepsRecord {
+				t.Errorf("the record is %+v, and one is owed: %t", got, slot.OwesRecord())
+			}
+		})
+	}
+}

@@ -140,6 +140,12 @@ func (s *Slot) save() {
 			"pod", s.current.Namespace+"/"+s.current.Name, "error", err)
 	}
 	s.unsaved = err != nil
+	if s.unsaved {
+		// The next agent would believe a record from before the pod joined or left the mesh. With none, it searches.
+		s.registry.Records.RemoveUnless(s.uid, func(old *record.Record) bool {
+			return old.NS != s.current.NS || old.Ambient == s.current.Ambient
+		})
+	}
 }
 
 func (s *Slot) removeRecordOf(id netns.ID) {
