@@ -55,7 +55,12 @@ func (r *reconciler) endMatchingSandbox(
 	if box == nil || !matches(r.sandboxes.OwnerOf(box.NS)) {
 		return
 	}
+	wasCaptured := box.Enrolled() && p.accountedFor
 	r.endSandbox(ctx, p)
+	if obj := r.cache.Pod(uid); wasCaptured && (obj == nil || len(obj.IPs()) == 0) {
+		// The status that shows that the pod has run is yet to come, and may reach an agent that has forgotten its ADD.
+		p.slot.RecordEnded()
+	}
 	if r.cache.HasListed() && r.refresh(p) {
 		current := newPass(p, r.planOf(p), trigger)
 		r.converge(ctx, p, current)

@@ -83,6 +83,26 @@ func TestAShortJobHasAGapOnlyIfItBelongedInTheMeshAndWasNotCaptured(t *testing.T
 	}
 }
 
+// In an outage of the API server, a Job's DEL comes long before the status that shows that it has run.
+func TestACapturedJobThatIsReportedOnlyToTheNextAgentHasNoGap(t *testing.T) {
+	r := newRig(t)
+	r.setNamespace("ambient")
+	r.putJob("Pending")
+	r.syncJob("Pending")
+	r.call(agentapi.Add, "a")
+	r.call(agentapi.Del, "a")
+	r.reconciler.dropPods(t.Context())
+
+	must(t, r.reconciler.findSandboxes(t.Context()))
+	r.expectState(agentapi.Waiting)
+	r.putJob("Succeeded")
+	r.syncJob("Succeeded")
+	r.expectGaps()
+	if left := r.reconciler.sandboxes.Records.UIDs(); len(left) > 0 {
+		t.Errorf("the records of %q are left", left)
+	}
+}
+
 func TestATimeWithoutZtunnelIsAnOutageAndNoGap(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)

@@ -172,7 +172,7 @@ func (r *reconciler) loadFromRecord(ctx context.Context, p *pod) bool {
 // syncFinished syncs a pod that will not run again. A short-lived one can finish before the kubelet has reported it
 // running.
 func (r *reconciler) syncFinished(ctx context.Context, p *pod, trigger decide.Trigger) {
-	// If the plugin captured the pod without the agent, its record is the only trace once the sandbox has gone.
+	// If the plugin alone or an earlier agent captured the pod, its record is the only trace once the sandbox has gone.
 	wasAdded := p.slot.Current() == nil && !p.slot.RecordedAt().IsZero()
 	r.endSandbox(ctx, p)
 	finished := newPass(p, r.planOf(p), trigger)

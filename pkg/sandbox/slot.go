@@ -172,6 +172,14 @@ func (s *Slot) retryRecord() {
 // RecordedAt returns when the pod's record was last written, or the zero time if it has none.
 func (s *Slot) RecordedAt() time.Time { return s.registry.Records.SavedAt(s.uid) }
 
+// RecordEnded leaves a record that names no sandbox, as evidence that the pod has had one. The next End removes it.
+func (s *Slot) RecordEnded() {
+	// The plugin, working alone, may have recorded the pod's next sandbox.
+	if s.RecordedAt().IsZero() {
+		_ = s.registry.Records.Save(s.uid, record.Record{})
+	}
+}
+
 // End lets go of all that keeps the sandbox alive. Its rules stay: if anything still runs there, it
 // is better cut off than uncaptured. A guessed sandbox may be a bystander's, so it loses them.
 func (s *Slot) End(ctx context.Context) Change {
