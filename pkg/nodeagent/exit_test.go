@@ -17,6 +17,7 @@ import (
 	"istio-cni/pkg/nodeagent/decide"
 	"istio-cni/pkg/nodeagent/history"
 	"istio-cni/pkg/nodeagent/kube"
+	"istio-cni/pkg/nodeagent/kube/kubetest"
 	"istio-cni/pkg/settings"
 )
 
@@ -154,6 +155,33 @@ func TestADeadTokenUninstallsOnlyIfThePodIsDeletedSoonAfter(t *testing.T) {
 					t.Errorf("after %d minutes, with the pod deleted: %t, got %d because %s", minutes, isDeleted, departure, why)
 				}
 			})
+		}
+	}
+}
+
+// putAgent makes the agent's pod, which has 30 s to stop, and a DaemonSet that runs this image.
+func (r *rig) putAgent(nextImage string) {
+	r.set.Namespace, r.set.PodName = "istio-system", "own"
+	r.cluster.Put("/api/v1/nodes/node", object{})
+	r.cluster.Put("/api/v1/namespaces/istio-system/pods/own", object{
+		"metadata": object{"namespace": "istio-system", "name": "own", "uid": "own"},
+		"spec": object{
+			"nodeName": "node", "terminationGracePeriodSeconds": 30, "containers": []object{{"image": "ours/install-cni:1"}},
+		},
+	})
+	r.cluster.Put("/apis/apps/v1/namespaces/istio-system/daemonsets/istio-cni-node", object{
+		"spec": object{"template": object{"spec": object{"containers": []object{{"image": nextImage}}}}},
+	})
+}
+
+func TestAnAgentThatHasListedNoPodsSeesARollback(t *testing.T) {
+	for image, want := range map[string]decide.Departure{
+		"istio/install-cni:1": decide.HandBack, "ours/install-cni:2": decide.Stay,
+	} {
+		r := makeRig(t, kubetest.Start(t), t.TempDir())
+		r.putAgent(image)
+		if got, why := r.chooseDeparture(t.Context()); got != want {
+			t.Errorf("before %s, got %d because %s, want %d", image, got, why, want)
 		}
 	}
 }

@@ -121,6 +121,9 @@ func (d *daemonSetPoller) readExitFacts(ctx context.Context, node *kube.Node) (e
 	if ownPod != nil {
 		d.learnOwnImage(ctx, ownPod)
 		f.OwnPod = decide.NotTerminating
+	} else if !d.cache.HasListed() && f.Now.Image != "" {
+		// An agent that cannot list the pods is the likeliest to be rolled back.
+		f.OwnImage, _ = d.api.AgentImage(ctx, d.set.Namespace, d.set.PodName)
 	}
 	// This comes after the requests, so that the pod's deletion has had the longest to arrive.
 	if d.isOwnPodTerminating() {
