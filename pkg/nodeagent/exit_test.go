@@ -47,7 +47,7 @@ func (s scriptedServer) RoundTrip(req *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: status, Body: io.NopCloser(strings.NewReader("{}"))}, nil
 }
 
-// The agent has not seen its pod's deletion, so it has 3.3 s to ask.
+// The agent has not seen its pod, so it has 3.3 s to ask.
 func TestWhichRefusalCountsWhenTimeRunsOut(t *testing.T) {
 	type answer struct {
 		status int
@@ -163,6 +163,7 @@ func TestADeadTokenUninstallsOnlyIfThePodIsDeletedSoonAfter(t *testing.T) {
 func (r *rig) putAgent(nextImage string) {
 	r.set.Namespace, r.set.PodName = "istio-system", "own"
 	r.cluster.Put("/api/v1/nodes/node", object{})
+	r.cluster.Put("/api/v1/namespaces/istio-system", object{"metadata": object{"name": "istio-system"}})
 	r.cluster.Put("/api/v1/namespaces/istio-system/pods/own", object{
 		"metadata": object{"namespace": "istio-system", "name": "own", "uid": "own"},
 		"spec": object{
@@ -183,5 +184,18 @@ func TestAnAgentThatHasListedNoPodsSeesARollback(t *testing.T) {
 		if got, why := r.chooseDeparture(t.Context()); got != want {
 			t.Errorf("before %s, got %d because %s, want %d", image, got, why, want)
 		}
+	}
+}
+
+// An agent that is cut off from the API server sees no deletion, and needs all of its time.
+func TestTheGracePeriodIsThePodsOwnUntilADeletionSaysOtherwise(t *testing.T) {
+	r := makeRig(t, kubetest.Start(t), t.TempDir())
+	r.putAgent("ours/install-cni:1")
+	if got := r.daemonSet.gracePeriod(); got != minGracePeriod {
+		t.Errorf("an agent that has not seen its pod assumes %v", got)
+	}
+	must(t, r.cache.Refresh(t.Context(), "istio-system", "own"))
+	if got := r.daemonSet.gracePeriod(); got != 30*time.Second {
+		t.Errorf("an agent that has seen its pod assumes %v", got)
 	}
 }

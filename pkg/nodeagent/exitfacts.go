@@ -89,12 +89,13 @@ func (s *refusalStreak) hasLasted() bool { return time.Since(s.reasonBegan) >= r
 
 func (d *daemonSetPoller) ownPod() *kube.Pod { return d.cache.PodNamed(d.set.Namespace, d.set.PodName) }
 
-// gracePeriod is that of the deletion of the agent's pod. If the agent has seen no deletion, it assumes the least.
+// gracePeriod is that of the deletion of the agent's pod, or else of the pod's spec. With neither it is the least.
 func (d *daemonSetPoller) gracePeriod() time.Duration {
-	if pod := d.ownPod(); pod != nil && pod.DeletionGracePeriodSeconds != nil && *pod.DeletionGracePeriodSeconds > 0 {
-		return time.Duration(*pod.DeletionGracePeriodSeconds) * time.Second
+	var seconds int64
+	if pod := d.ownPod(); pod != nil {
+		seconds = *cmp.Or(pod.DeletionGracePeriodSeconds, &pod.GraceSeconds)
 	}
-	return minGracePeriod
+	return cmp.Or(time.Duration(seconds)*time.Second, minGracePeriod)
 }
 
 // readExitFacts reads the DaemonSet once, and brings d.exit up to date. It reads the node too, if that is nil. The

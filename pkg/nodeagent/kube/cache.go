@@ -54,7 +54,7 @@ func (c *Client) NewCache(log *slog.Logger, labelKeys []string, changed func(uid
 			var pod Pod
 			var allowed privileges
 			err := errors.Join(json.Unmarshal(data, &pod), json.Unmarshal(data, &allowed))
-			pod.NetAdmin = allowed.hasNetAdmin()
+			pod.NetAdmin, pod.GraceSeconds = allowed.hasNetAdmin(), allowed.Spec.TerminationGracePeriodSeconds
 			pod.trim()
 			return &pod, err
 		},

@@ -5,9 +5,12 @@ import (
 	"strings"
 )
 
-// privileges is the part of a pod that says what its containers may do.
+// privileges is the part of a pod that says what its containers may do, and how long they may take to stop.
 type privileges struct {
-	Spec struct{ InitContainers, Containers, EphemeralContainers []containerPrivileges }
+	Spec struct {
+		InitContainers, Containers, EphemeralContainers []containerPrivileges
+		TerminationGracePeriodSeconds                   int64
+	}
 }
 
 type containerPrivileges struct {

@@ -24,6 +24,8 @@ type Pod struct {
 	Status            PodStatus    `json:"status"`
 	// NetAdmin says that one of its containers may change its rules.
 	NetAdmin bool `json:"-"`
+	// GraceSeconds is its terminationGracePeriodSeconds.
+	GraceSeconds int64 `json:"-"`
 }
 
 // PodStatus is part of a pod's status.
