@@ -85,6 +85,26 @@ func TestTakeoverFromIstioUnderTraffic(t *testing.T) {
 	})
 }
 
+// Until the agent has listed its pods, only the rule that it found says which addresses the kubelet probes.
+func TestTakeoverWithNoAPIServerKeepsProbesWorking(t *testing.T) {
+	subtests(t, map[string]string{"nftables": "nftables", "iptables": "iptables-nft"},
+		func(t *testing.T, n *Node, backend string) {
+			pod := n.NewPod(n.Namespace(true), Spec{Annotations: Object{"ambient.istio.io/redirection": "enabled"}}).Run()
+			asIstio(t, n.NS, backend, "ambient-host", pod)
+			asIstio(t, pod.NS, backend, "ambient-pod", pod)
+			n.CutAPI()
+
+			watchTraffic(t, pod, Ambient)
+			n.LaunchAgent()
+			Eventually(t, afterSweep, func() error {
+				state := netState(t, n.NS)
+				isOurs := strings.Contains(state, "istio-cni-host") && !strings.Contains(state, "istio-ambient-nat") &&
+					!strings.Contains(state, "ISTIO_POSTRT")
+				return Expect(isOurs && strings.Contains(state, pod.IPs[0].String()), "the node has\n%s", state)
+			})
+		})
+}
+
 func TestSwitchBetweenBackendsUnderTraffic(t *testing.T) {
 	subtests(t, map[string]Mode{"ambient": Ambient, "sidecar": Sidecar}, func(t *testing.T, n *Node, mode Mode) {
 		agent := n.StartAgent(Backends["nftables"])

@@ -151,4 +151,22 @@ func Forget(_ context.Context, host *netns.NS, addrs []netip.Addr) error {
 }
 
 // InKernel returns the addresses that the rule covers now, in any back end, whoever put them there.
-func (h *Host) InKernel(ctx context.Context) ([]netip.Addr, error) { return Members(ctx, h.NS) }
+func (h *Host) InKernel(ctx context.Context) ([]netip.Addr, error) {
+	all, err := Members(ctx, h.NS)
+	if err != nil {
+		return nil, err
+	}
+	err = h.NS.Do(func() error {
+		conn := nft.NewConn()
+		defer conn.Close()
+		for _, f := range rules.DualStack.Families() {
+			members, err := conn.IstioMembers(f)
+			if err != nil && !isAbsent(err) {
+				return err
+			}
+			all = append(all, members...)
+		}
+		return nil
+	})
+	return all, err
+}

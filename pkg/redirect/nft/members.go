@@ -11,8 +11,17 @@ import (
 
 // Members returns the addresses in one of the host's sets. If there is no such set, it fails with
 // fs.ErrNotExist.
-func (c *Conn) Members(f rules.Family) (members []netip.Addr, err error) {
-	err = c.listElements(rules.OnHost.NftTableName(), rules.NftMemberSet(f), func(key []byte, _ uint32) error {
+func (c *Conn) Members(f rules.Family) ([]netip.Addr, error) {
+	return c.addresses(rules.OnHost.NftTableName(), rules.NftMemberSet(f))
+}
+
+// IstioMembers is Members for the set that Istio's agent keeps in its nftables mode, under the name of its ipset.
+func (c *Conn) IstioMembers(f rules.Family) ([]netip.Addr, error) {
+	return c.addresses(istioAmbientNAT, rules.IpsetName(f))
+}
+
+func (c *Conn) addresses(table, set string) (members []netip.Addr, err error) {
+	err = c.listElements(table, set, func(key []byte, _ uint32) error {
 		if addr, ok := netip.AddrFromSlice(key); ok {
 			members = append(members, addr)
 		}

@@ -11,10 +11,12 @@ import (
 	"istio-cni/pkg/rules"
 )
 
+const istioAmbientNAT = "istio-ambient-nat"
+
 // istioTables are the tables of Istio's own CNI component, in family inet.
 var istioTables = []string{
 	"istio-proxy-nat", "istio-proxy-mangle", "istio-proxy-raw",
-	"istio-ambient-nat", "istio-ambient-mangle", "istio-ambient-raw",
+	istioAmbientNAT, "istio-ambient-mangle", "istio-ambient-raw",
 }
 
 // maxListed limits the lists whose length a pod decides.
@@ -90,7 +92,7 @@ func (s *Store) readIstio() (captures bool, err error) {
 			}
 			works = works && chain.Uses >= least
 		}
-		captures = captures || works && (name == "istio-proxy-nat" || name == "istio-ambient-nat")
+		captures = captures || works && (name == "istio-proxy-nat" || name == istioAmbientNAT)
 	}
 	return captures, nil
 }
