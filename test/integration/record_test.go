@@ -128,6 +128,8 @@ func TestARunningPodThatJoinsInAnOutageHasAGap(t *testing.T) {
 	n.RestoreAPI()
 	Eventually(t, afterSweep, enrolled(joins, z))
 	Eventually(t, soon, hasGaps(agent, joins, agentapi.GapMissed))
+	// Each of the two watches comes back after a pause of its own.
+	Eventually(t, afterSweep, hasMetric(agent, "istio_cni_api_connected", 1))
 	time.Sleep(2 * watchLag)
 	n.Label(joinsLater.Namespace, true)
 	Eventually(t, soon, enrolled(joinsLater, z))
