@@ -47,6 +47,7 @@ func (s *story) view(t *testing.T) {
 	says(t, forward.Stderr, "only to the pods of istio-cni-node")
 	kubectl(t, "expose", "pod", "-n", s.ambient.namespace, s.ambient.name, "--port=80", "--target-port=8080")
 
+	loggedBefore := Read(logs + "/containerd")
 	for command, words := range map[string][]string{
 		"status --all": {nodeName, "nftables", "default/sidecar", "mesh/ambient", "captured"},
 		"doctor":       {"No problems found"},
@@ -63,6 +64,11 @@ func (s *story) view(t *testing.T) {
 		Must(t, Expect(json.Valid([]byte(text)), "%s -o json prints %s", command, text))
 	}
 	says(t, viewer(t, 0, "annotate", "-f", Repo("deploy/examples/sidecar.yaml")), "k8s.v1.cni.cncf.io/networks")
+
+	// The runtime logs an error if it is the one to end a port-forward's WebSocket. It has done so before this step,
+	// for the agent that did not listen.
+	logged := Read(logs + "/containerd")[len(loggedBefore):]
+	Must(t, Expect(!strings.Contains(logged, "socket receive"), "a port-forward made containerd log:\n%s", logged))
 
 	const archive = "/run/bundle.tar.gz"
 	viewer(t, 0, "bundle", "--file", archive)

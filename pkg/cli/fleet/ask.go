@@ -19,8 +19,12 @@ import (
 	"istio-cni/pkg/cli/cluster"
 )
 
-// atOnce is how many agents are asked at a time. Each port-forward holds over a megabyte.
-const atOnce = 64
+const (
+	// atOnce is how many requests are under way at a time. Each answer can be large.
+	atOnce = 64
+	// statusAtOnce is that for an agent's status, which is small. A silent agent holds its place until the timeout.
+	statusAtOnce = 256
+)
 
 // A question is for one node's agent.
 type question struct {
@@ -72,6 +76,9 @@ func (s *session) startAsking(questions []question, take func(int, cluster.Answe
 	failures := make([]error, len(questions))
 	group, ctx := errgroup.WithContext(s.ctx)
 	group.SetLimit(atOnce)
+	if len(questions) > 0 && questions[0].op == agentapi.Status {
+		group.SetLimit(statusAtOnce)
+	}
 	for i, q := range questions {
 		group.Go(func() error {
 			defer bar.advance()

@@ -163,11 +163,13 @@ func TestPrecheckBesideIstiosAgents(t *testing.T) {
 	check()
 }
 
-func TestSPDYServesWhereWebSocketsAreRefused(t *testing.T) {
-	w, _, _ := healthyWorld(t)
-	w.Forbid("websocket")
-	w.serve("b", nil)
-	w.expect("status", 1, "a healthy", "does not listen on port 15016")
+func TestEachKindOfPortForwardServesAlone(t *testing.T) {
+	for _, refused := range []string{"spdy", "channels", "websocket"} {
+		w, _, _ := healthyWorld(t)
+		w.Forbid(refused)
+		w.serve("b", nil)
+		w.expect("status", 1, "a healthy", "does not listen on port 15016")
+	}
 }
 
 func TestOneOfSeveralInstallsMustBeChosen(t *testing.T) {
@@ -188,18 +190,18 @@ func TestListsAreReadToTheirLastPage(t *testing.T) {
 	w.expect("status", 1, "shop/last a ambient unknown", "Captured: 1202 of 1203")
 }
 
-func TestThirtyTwoAgentsAreAskedAtATime(t *testing.T) {
+func TestSoManyAgentsAreAskedAtATime(t *testing.T) {
 	w := newWorld(t)
 	var asking atomic.Int32
 	full := make(chan struct{})
 	release := sync.OnceFunc(func() { close(full) })
-	// None answers until 32 have been asked.
+	// None answers until that many have been asked.
 	wait := func() {
 		defer asking.Add(-1)
 		switch count := asking.Add(1); {
-		case count == 32:
+		case count == statusAtOnce:
 			release()
-		case count > 32:
+		case count > statusAtOnce:
 			t.Errorf("%d agents are asked at once", count)
 		}
 		select {
@@ -207,10 +209,10 @@ func TestThirtyTwoAgentsAreAskedAtATime(t *testing.T) {
 		case <-t.Context().Done():
 		}
 	}
-	for i := range 70 {
+	for i := range statusAtOnce + 10 {
 		w.addNode(fmt.Sprint("n", i), agent{node: fmt.Sprint("n", i), before: wait})
 	}
-	w.expect("status --agent-timeout 30s", 0, "on 70 nodes")
+	w.expect("status --agent-timeout 30s", 0, fmt.Sprintf("on %d nodes", statusAtOnce+10))
 }
 
 func TestAnInterruptIsNoVerdict(t *testing.T) {

@@ -13,7 +13,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/transport/spdy"
-	"k8s.io/client-go/transport/websocket"
 	"k8s.io/streaming/pkg/httpstream"
 
 	"istio-cni/pkg/cli/cluster"
@@ -50,7 +49,10 @@ func (a *apiServer) fetch(ctx context.Context, pod *cluster.Pod, port uint16, pa
 	// connection, or, in a SPDY handshake, when the server gives up.
 	done := make(chan result, 1)
 	go func() {
-		got, err := a.forward(ctx, pod, port, path)
+		got, err := a.forwardByChannels(ctx, pod, port, path)
+		if isRefusedUpgrade(err) {
+			got, err = a.forwardBySPDY(ctx, pod, port, path)
+		}
 		done <- result{got, err}
 	}()
 	select {
@@ -61,7 +63,17 @@ func (a *apiServer) fetch(ctx context.Context, pod *cluster.Pod, port uint16, pa
 	}
 }
 
-func (a *apiServer) forward(ctx context.Context, pod *cluster.Pod, port uint16, path string) (response, error) {
+func isRefusedUpgrade(err error) bool {
+	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
+}
+
+func (a *apiServer) portForward(pod *cluster.Pod) *rest.Request {
+	pods := query{group: coreGroup, resource: "pods", namespace: pod.Namespace}
+	return a.request(pods).Name(pod.Name).SubResource("portforward").Timeout(0)
+}
+
+// forwardBySPDY is for a proxy before the API server that lets through only what kubectl speaks.
+func (a *apiServer) forwardBySPDY(ctx context.Context, pod *cluster.Pod, port uint16, path string) (response, error) {
 	conn, err := a.dial(ctx, pod)
 	if err != nil {
 		return response{}, err
@@ -90,25 +102,26 @@ func (a *apiServer) forward(ctx context.Context, pod *cluster.Pod, port uint16, 
 	}
 	// The runtime ends the error stream once the data stream is gone.
 	_ = data.Reset()
-	if text := <-reason; len(text) > 0 {
-		return response{}, fmt.Errorf("%w: %s", errNotForwarded, text)
+	return response{}, withReason(err, <-reason)
+}
+
+// withReason words the error of an exchange, which may be nil. reason is the runtime's, if it gave one.
+func withReason(err error, reason []byte) error {
+	switch {
+	case err == nil || errors.Is(err, errTooLong):
+		return err
+	case len(reason) > 0:
+		return fmt.Errorf("%w: %s", errNotForwarded, reason)
 	}
-	return response{}, fmt.Errorf("the agent's answer broke off: %w", err)
+	return fmt.Errorf("the agent's answer broke off: %w", err)
 }
 
 // dial connects as kubectl port-forward does: by WebSocket, or by SPDY where that is refused.
 func (a *apiServer) dial(ctx context.Context, pod *cluster.Pod) (httpstream.Connection, error) {
-	pods := query{group: coreGroup, resource: "pods", namespace: pod.Namespace}
-	url := a.request(pods).Name(pod.Name).SubResource("portforward").Timeout(0).URL()
+	url := a.portForward(pod).URL()
 	var lastStatus int
 	config := rest.CopyConfig(a.config)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
-		// Each port-forward is a connection of its own. To resume a session spares the API server a signature.
-		if direct, ok := next.(*websocket.RoundTripper); ok && direct.TLSConfig != nil {
-			direct.TLSConfig.ClientSessionCache = a.sessions
-		}
-		return handshake{ctx, next, &lastStatus}
-	})
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return handshake{ctx, next, &lastStatus} })
 	webSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, config)
 	if err != nil {
 		return nil, err
@@ -118,8 +131,7 @@ func (a *apiServer) dial(ctx context.Context, pod *cluster.Pod) (httpstream.Conn
 		return nil, err
 	}
 	plain := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, url)
-	refused := func(err error) bool { return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err) }
-	dialer := portforward.NewFallbackDialerForStreaming(webSocket, plain, refused)
+	dialer := portforward.NewFallbackDialerForStreaming(webSocket, plain, isRefusedUpgrade)
 	conn, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
 	switch {
 	case err == nil:

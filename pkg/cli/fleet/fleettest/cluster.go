@@ -109,7 +109,7 @@ func (c *Cluster) Listen(pod string, port int, handler http.Handler) {
 	c.listeners[pod+":"+strconv.Itoa(port)] = handler
 }
 
-// Forbid denies one resource, or "portforward", or only the "websocket" form of that.
+// Forbid denies one resource, or "portforward", or only its forms with "websocket", "channels" or "spdy".
 func (c *Cluster) Forbid(resource string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -204,11 +204,15 @@ func writeJSON(w http.ResponseWriter, code int, value any) {
 }
 
 func (c *Cluster) forward(w http.ResponseWriter, r *http.Request) {
-	if _, ok := c.allowed(w, "portforward"); !ok {
-		return
+	kinds := []string{"portforward", "spdy"}
+	if wantsChannels(r) {
+		kinds[1] = "channels"
 	}
 	if r.Method == http.MethodGet {
-		if _, ok := c.allowed(w, "websocket"); !ok {
+		kinds = append(kinds, "websocket")
+	}
+	for _, kind := range kinds {
+		if _, ok := c.allowed(w, kind); !ok {
 			return
 		}
 	}
