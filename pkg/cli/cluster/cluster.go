@@ -25,7 +25,9 @@ type Snapshot struct {
 	Nodes   []string
 	// NodeCreated says when each of those joined the cluster.
 	NodeCreated map[string]time.Time
-	Namespaces  map[string]Object
+	// Agentless has those that cannot run an agent. They are at fault only if they have a mesh pod.
+	Agentless  map[string]bool
+	Namespaces map[string]Object
 	// Pods leaves out those that have finished.
 	Pods []*Pod
 	// Agents holds each node's agent, by the node's name.

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/netip"
 	"slices"
@@ -190,9 +191,18 @@ type EndpointSlice struct {
 type Node struct {
 	Metadata struct {
 		Name              string
+		Labels            map[string]string
 		CreationTimestamp time.Time
 	}
 	Spec struct{ Taints []Taint }
+}
+
+// CanRunAgent is false for Windows, Fargate and virtual nodes. The chart's taint policy knows them by the same labels.
+func (n *Node) CanRunAgent() bool {
+	labels := n.Metadata.Labels
+	return cmp.Or(labels["kubernetes.io/os"], "linux") == "linux" &&
+		labels["eks.amazonaws.com/compute-type"] != "fargate" &&
+		labels["type"] != "virtual-kubelet" && labels["type"] != "kwok" && labels["liqo.io/type"] != "virtual-node"
 }
 
 // Taint is one of a node's taints.

@@ -57,6 +57,8 @@ type source struct {
 	seen time.Time
 	// err is why the agent gave no history, or why that of a node which has gone cannot be read.
 	err error
+	// agentless says that the node cannot run an agent.
+	agentless bool
 	// caveats are those of the node's status.
 	caveats []string
 	// period is the report's, by the node's clock.
@@ -80,7 +82,7 @@ func NewReport(snapshot *Snapshot, answers []Answer, scope Scope, period Period)
 			delete(stored, answer.Node)
 		}
 		src := sourceOf(answer, object, period)
-		src.NodeCreated = cmp.Or(src.NodeCreated, created)
+		src.NodeCreated, src.agentless = cmp.Or(src.NodeCreated, created), snapshot.Agentless[answer.Node]
 		r.addNode(src, expected[answer.Node])
 	}
 	r.NotCovered = archiveOmissions(snapshot.Archive, period)

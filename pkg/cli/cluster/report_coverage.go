@@ -120,8 +120,11 @@ func coverage(src source, hasFaults bool) Coverage {
 // addEnd names the time after a history that no agent is continuing. Without a history, that is all time.
 func (o *omissions) addEnd(src source, hasFaults bool) {
 	age := o.period.Until.Sub(src.NodeCreated)
+	neverAnswered := src.err != nil && src.Since.IsZero()
 	switch {
-	case src.err != nil && src.Since.IsZero() && !hasFaults && 0 <= age && age < joinTime:
+	case neverAnswered && !hasFaults && src.agentless:
+		o.add(Omission{Until: o.period.Until, Why: "it cannot run an agent, and has no mesh pod now"})
+	case neverAnswered && !hasFaults && 0 <= age && age < joinTime:
 		o.add(Omission{From: src.NodeCreated, Until: o.period.Until, Why: "it has just joined, and no agent answers yet"})
 	case src.err != nil:
 		o.add(Omission{From: src.Until, Until: o.period.Until, Why: "unknown: " + src.err.Error(), Fails: true})

@@ -82,16 +82,20 @@ type Scope string
 func (s Scope) Has(namespace string) bool { return s == "" || string(s) == namespace }
 
 // NewStatus has a line for each answer, and for each pod that an agent or the API puts on those nodes.
+// A node that cannot run an agent gets a line only if it has a mesh pod.
 func NewStatus(snapshot *Snapshot, answers []Answer, scope Scope) Status {
 	status := Status{Healthy: true, Nodes: []NodeSummary{}, Pods: []PodSummary{}}
 	status.Pods = slices.Grow(status.Pods, len(snapshot.Pods))
 	expected := podsByNode(snapshot, scope)
 	for _, answer := range answers {
 		node, pods := statusOfNode(snapshot, answer, expected[answer.Node], scope)
+		status.Pods = append(status.Pods, pods...)
+		if snapshot.Agentless[node.Name] && node.Health == Unknown && node.MeshPods == 0 {
+			continue
+		}
 		bypassed := slices.ContainsFunc(pods, func(pod PodSummary) bool { return pod.State == agentapi.Bypassed })
 		status.Healthy = status.Healthy && node.Health == Healthy && !bypassed
 		status.Nodes = append(status.Nodes, node)
-		status.Pods = append(status.Pods, pods...)
 	}
 	slices.SortFunc(status.Nodes, func(a, b NodeSummary) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortStableFunc(status.Pods, func(a, b PodSummary) int { return byName(&a.PodStatus, &b.PodStatus) })

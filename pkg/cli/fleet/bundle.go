@@ -103,8 +103,11 @@ func (s *session) bundle(out *archive, now time.Time) (bundleIndex, error) {
 
 // bundleNodes compresses each node's files as they come, so that only a few are in memory at full size.
 func (s *session) bundleNodes(out *archive) ([]bundledNode, error) {
-	nodes := make([]bundledNode, len(s.snapshot.Nodes))
-	err := s.askEach(questionsFor(s.snapshot.Nodes, agentapi.Bundle), func(i int, answer cluster.Answer) error {
+	names := slices.DeleteFunc(slices.Clone(s.snapshot.Nodes), func(name string) bool {
+		return s.snapshot.Agentless[name] && s.snapshot.Agents[name] == nil
+	})
+	nodes := make([]bundledNode, len(names))
+	err := s.askEach(questionsFor(names, agentapi.Bundle), func(i int, answer cluster.Answer) error {
 		node := &nodes[i]
 		node.Name = answer.Node
 		files, err := answer.Files()

@@ -52,3 +52,28 @@ func TestDoctorNamesANodeThatStaysTainted(t *testing.T) {
 	w.Delete("daemonsets", "istio-cni-node")
 	w.expect("doctor", 1, "No agent is left", "kubectl taint node fresh "+settings.KarpenterTaint+"-")
 }
+
+func TestANodeThatCannotRunAnAgentIsAtFaultOnlyWithAMeshPod(t *testing.T) {
+	for _, label := range []string{
+		"kubernetes.io/os: windows", "eks.amazonaws.com/compute-type: fargate", "type: virtual-kubelet",
+	} {
+		w, _, _ := healthyWorld(t)
+		w.Add("nodes", `{metadata: {name: odd, labels: {`+label+`}}}`)
+		w.Add("pods", `{metadata: {name: dns, namespace: istio-system}, spec: {nodeName: odd}, status: {phase: Running}}`)
+		w.expect("status --wait --timeout 1m", 0, "on 2 nodes")
+		w.expect("status istio-system/dns", 0, "istio-system/dns odd none outside")
+		w.expect("doctor", 0, "No problems found")
+		w.expect("version", 0, "!odd")
+		w.expect("bundle --file "+t.TempDir()+"/bundle.tar.gz", 0)
+		w.expect("report", 0, "odd", "it cannot run an agent")
+
+		w.addPod("stray", "odd", "10.0.0.3")
+		for _, command := range []string{"status", "doctor", "report"} {
+			w.expect(command, 1, "odd")
+		}
+	}
+
+	w, _, _ := healthyWorld(t)
+	w.Add("nodes", `{metadata: {name: plain, labels: {kubernetes.io/os: linux}}}`)
+	w.expect("status", 1, "plain unknown")
+}

@@ -105,8 +105,11 @@ func (s *session) readNodes() error {
 	case len(nodes) == 0:
 		return errors.New("the cluster has no nodes")
 	}
-	s.snapshot.NodeCreated = map[string]time.Time{}
+	s.snapshot.NodeCreated, s.snapshot.Agentless = map[string]time.Time{}, map[string]bool{}
 	for _, node := range nodes {
+		if !node.CanRunAgent() {
+			s.snapshot.Agentless[node.Metadata.Name] = true
+		}
 		s.snapshot.Nodes = append(s.snapshot.Nodes, node.Metadata.Name)
 		s.snapshot.NodeCreated[node.Metadata.Name] = node.Metadata.CreationTimestamp
 	}
