@@ -100,10 +100,12 @@ func (c *labelChecker) checkAmbientIsOn(s *suspect) {
 	settings := c.Install.Settings.Mesh
 	switch {
 	case !settings.Ambient:
-		s.add("ambient-off", "has the label "+ambientLabel+", but the agent's ambient mode is off.",
+		s.addMiss(annotation.DataplaneMode, true, "ambient-off",
+			"has the label "+ambientLabel+", but the agent's ambient mode is off.",
 			c.fix(s, "Install the chart with profile=ambient, or else remove the label.", removeMeshLabel(ambientLabel)))
 	case settings.Selectors != nil && !slices.ContainsFunc(settings.Selectors, readsDataplaneMode):
-		s.add("ambient-off", "has the label "+ambientLabel+", which none of the agent's selectors reads.",
+		s.addMiss(annotation.DataplaneMode, true, "ambient-off",
+			"has the label "+ambientLabel+", which none of the agent's selectors reads.",
 			c.fix(s, "Use the labels of the chart's ambient.enablementSelectors, and remove this one.",
 				removeMeshLabel(ambientLabel)))
 	}

@@ -54,3 +54,20 @@ func TestDoctorNamesZtunnelsPod(t *testing.T) {
 	w.expect("doctor", 1, "istio-system/ztunnel-0 is CrashLoopBackOff, and has been not ready since 2026-01-02T12:00:00Z",
 		"Nodes: n0, n1", "no pod with the label app=ztunnel. Node: n2", "found 2 problems")
 }
+
+func TestALabelThatTheAgentsSettingsIgnoreKeepsPodsOut(t *testing.T) {
+	for _, settings := range []string{
+		`{AMBIENT_ENABLED: "false"}`,
+		`{AMBIENT_ENABLED: "true", AMBIENT_ENABLEMENT_SELECTOR: "[{podSelector: {matchLabels: {mesh: 'on'}}}]"}`,
+	} {
+		w := newWorld(t)
+		w.Delete("configmaps", "istio-cni-config")
+		w.Add("configmaps", `{metadata: {name: istio-cni-config, namespace: istio-system}, data: `+settings+`}`)
+		cart := w.addPod("cart", "a", "10.0.0.1")
+		cart.Mode, cart.State, cart.Capture = mesh.None, agentapi.Outside, rules.Capture{}
+		w.addNode("a", agent{node: "a", pods: []agentapi.Explanation{cart}})
+		for _, command := range []string{"status", "doctor", "explain shop/cart"} {
+			w.expect(command, 1, "The namespace shop has the label istio.io/dataplane-mode=ambient")
+		}
+	}
+}
