@@ -34,6 +34,12 @@ func (a Answer) status() (*agentapi.NodeStatus, error) {
 	return a.Reply.Node, a.validate(a.Reply.Node != nil)
 }
 
+// predatesGuards reports whether the agent lists no guards, not even as off.
+func (a Answer) predatesGuards() bool {
+	node, err := a.status()
+	return err == nil && len(node.Guards) == 0
+}
+
 func (a Answer) history() (*agentapi.History, error) {
 	return a.Reply.History, a.validate(a.Reply.History != nil && !a.Reply.History.Since.IsZero())
 }

@@ -87,6 +87,9 @@ func (c *prechecker) checkInstall(answers []Answer, target SwitchTarget) Prechec
 	if rollout.progress == Switched {
 		// No agent of Istio's is left to differ from.
 		c.differences = nil
+		if slices.ContainsFunc(answers, Answer.predatesGuards) {
+			c.checkGuardedPods()
+		}
 		return result
 	}
 	c.checkChartDefaults()

@@ -37,6 +37,19 @@ func (c *prechecker) checkPods() {
 	}
 }
 
+// checkGuardedPods names the pods whose traffic changes when an agent with guards replaces one of ours that has none.
+func (c *prechecker) checkGuardedPods() {
+	for _, pod := range c.Pods {
+		if pod.Terminating {
+			continue
+		}
+		c.checkNodeUsers(pod)
+		if plan, err := c.Plan(pod); err == nil && plan.Mode == mesh.Sidecar {
+			c.checkDualStack(pod, plan, false)
+		}
+	}
+}
+
 // checkMembership compares our plan with what Istio's agent has written on the pod.
 func (c *prechecker) checkMembership(pod *Pod, plan mesh.Plan) {
 	mark := pod.Annotations[annotation.Redirection]
@@ -108,24 +121,29 @@ var portLists = []string{
 
 var rangeLists = []string{annotation.IncludeOutboundIPRanges, annotation.ExcludeOutboundIPRanges}
 
+// checkDualStack names a sidecar pod whose IPv6 we do not capture. isCapturedNow says that the present agent does.
+func (c *prechecker) checkDualStack(pod *Pod, plan mesh.Plan, isCapturedNow bool) {
+	dualStack := slices.ContainsFunc(pod.IPs, netip.Addr.Is4) && slices.ContainsFunc(pod.IPs, netip.Addr.Is6)
+	if !dualStack || plan.Capture.Sidecar.DualStack {
+		return
+	}
+	const problem = "is dual-stack, and its proxy lacks " + annotation.ProxyDualStack + ". "
+	fix := "Turn dual-stack on in Istio's mesh config, and restart the pod."
+	effect := "Its IPv6 stays uncaptured, with a Warning event."
+	if plan.Capture.ForSandbox(pod.IPs, nil).ResetsIPv6() {
+		effect += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
+		fix += " Or exclude those peers' ports or ranges."
+	}
+	if isCapturedNow {
+		c.blockersOf(pod).add("dual-stack", problem+"Istio captures its IPv6 on nftables, and we would not. "+effect, fix)
+	} else {
+		c.differencesOf(pod).add("dual-stack", problem+effect, fix)
+	}
+}
+
 func (c *prechecker) checkSidecar(pod *Pod, plan mesh.Plan) {
 	native := c.Install.Settings.Backend.Native
-	dualStack := slices.ContainsFunc(pod.IPs, netip.Addr.Is4) && slices.ContainsFunc(pod.IPs, netip.Addr.Is6)
-	if dualStack && !plan.Capture.Sidecar.DualStack {
-		const problem = "is dual-stack, and its proxy lacks " + annotation.ProxyDualStack + ". "
-		fix := "Turn dual-stack on in Istio's mesh config, and restart the pod."
-		effect := "Its IPv6 stays uncaptured, now with a Warning event."
-		if plan.Capture.ForSandbox(pod.IPs, nil).ResetsIPv6() {
-			effect += " From its next start its TCP over IPv6 is reset, which cuts off any peer that has only IPv6."
-			fix += " Or exclude those peers' ports or ranges."
-		}
-		if native != nil && *native {
-			c.blockersOf(pod).add("dual-stack",
-				problem+"Istio captures its IPv6 on nftables, and we would not. "+effect, fix)
-		} else {
-			c.differencesOf(pod).add("dual-stack", problem+effect, fix)
-		}
-	}
+	c.checkDualStack(pod, plan, native != nil && *native)
 	if pod.UserNamespace {
 		const problem = "is a sidecar pod with hostUsers: false, which we can capture only on nftables."
 		if native != nil && !*native {

@@ -162,3 +162,20 @@ func TestAClusterThatHasSwitchedIsNoticed(t *testing.T) {
 		}
 	}
 }
+
+func TestBeforeAnUpgradePrecheckNamesThePodsThatTheGuardsChange(t *testing.T) {
+	for check, pod := range map[string]podYAML{
+		"host-network": {Spec: "hostNetwork: true, securityContext: {runAsUser: 1000}"},
+		"dual-stack":   {Annotations: injectedAnnotation, Status: `podIPs: [{ip: 10.0.0.1}, {ip: "fd00::1"}]`},
+	} {
+		for want, guards := range map[int][]agentapi.Guard{1: nil, 0: {{Name: agentapi.GuardNRI}}} {
+			s := setup{Variables: `NATIVE_NFTABLES: "true"`, podYAML: pod}.Snapshot(t)
+			s.Agents = map[string]*Pod{"a": {AgentImage: "old"}}
+			answer := Answer{Node: "a", Reply: agentapi.Reply{Node: &agentapi.NodeStatus{Name: "a", Guards: guards}}}
+			got := Precheck(s, []Answer{answer}, "v1.34.1", SwitchTarget{Image: "old:2"})
+			if !got.Ready || len(got.Differences) != want || want == 1 && got.Differences[0].Check != check {
+				t.Errorf("for %s and the guards %v, precheck gives %+v", check, guards, got)
+			}
+		}
+	}
+}
