@@ -56,7 +56,7 @@ func (s *Settings) Flags(f *pflag.FlagSet) {
 	f.BoolVar(&s.BranchENI, "ambient-enable-aws-branch-eni-probe", true,
 		"keep probes local for EKS pods with security groups")
 	f.BoolVar(&s.AlwaysUninstall, "ambient-disable-safe-upgrade", false,
-		"uninstall on every exit, even during an upgrade")
+		"uninstall on exit even during an upgrade, though not on a rollback")
 	f.BoolVar(&s.ReleaseOnUninstall, "release-pods-on-uninstall", false,
 		"take ambient pods out of the mesh when uninstalling")
 	choice(f, &s.NRI, "nri-enabled",

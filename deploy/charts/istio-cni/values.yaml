@@ -82,7 +82,7 @@ ambient:
   dnsCapture: null  # true
   ipv6: null        # true
   shareHostNetworkNamespace: null  # false
-  # The uids, besides root's and the kubelet's, whose connections from the node pass ztunnel.
+  # The uids, besides root's and the kubelet's, whose connections from the node bypass ztunnel.
   hostProbeUIDs: null  # []
   # Honour the traffic.sidecar.istio.io/exclude* annotations of ambient pods. Whoever can annotate a
   # pod can then step around the mesh's policies.
