@@ -163,3 +163,14 @@ func TestAFailedWriteDoesNotWakeTheWatcher(t *testing.T) {
 		t.Fatal("our own temporary file counts as a change")
 	}
 }
+
+// An entry that names a missing plugin would keep every pod from starting, and Istio's agent too.
+func TestAHandBackAddsNoEntryWhereThereIsNoPlugin(t *testing.T) {
+	for name, l := range layouts {
+		t.Run(name, func(t *testing.T) {
+			h := newHost(t, l.before, l.option)
+			h.must(h.HandBack())
+			h.wantFiles(l.before)
+		})
+	}
+}

@@ -59,6 +59,10 @@ func (i *Installer) moveEntryInline() error {
 	if err != nil {
 		return err
 	}
+	if !i.hasBinary() {
+		// An entry would keep every pod from starting, and so the agent that could install a plugin.
+		return i.applyAll(d.dropInRemovals(""))
+	}
 	primary, err := i.findPrimary(d)
 	switch {
 	case primary == nil:
