@@ -10,9 +10,12 @@ func (d *directory) cleanup(keep string) (edits []edit) {
 			edits = append(edits, edit{path: n.path, data: n.data, mode: n.mode, basis: n})
 		}
 	}
+	// Links can give one file several names.
+	done := map[string]bool{resolve(keep): true}
 	for _, n := range d.theirs {
 		// Somebody may keep a standalone config here for Multus.
-		if n.path != keep && n.list.hasOurs() && !n.list.isStandalone() {
+		if file := resolve(n.path); !done[file] && n.list.hasOurs() && !n.list.isStandalone() {
+			done[file] = true
 			edits = append(edits, edit{path: n.path, data: n.list.withoutOurs().bytes(), mode: n.mode, basis: n})
 		}
 	}
@@ -26,7 +29,7 @@ func (d *directory) cleanup(keep string) (edits []edit) {
 
 func (d *directory) dropInRemovals(keep string) (edits []edit) {
 	for _, path := range d.dropIns {
-		if path != keep {
+		if resolve(path) != resolve(keep) {
 			edits = append(edits, removal(path))
 		}
 	}

@@ -83,7 +83,8 @@ func checkRuntime(host Host) error {
 // whyNoDropIn says what keeps our entry out of a drop-in file. It is empty if the entry belongs in one.
 func (i *Installer) whyNoDropIn(host Host, d *directory, primary *network) string {
 	path, pathErr := primary.dropInPath()
-	folder, folderErr := os.Stat(filepath.Dir(path))
+	// A link that leads nowhere is in the way of the directory, as a file is.
+	folder, folderErr := os.Lstat(resolve(filepath.Dir(path)))
 	switch {
 	case i.set.DropIn == settings.On:
 		return ""

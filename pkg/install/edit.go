@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/google/renameio/v2"
 )
@@ -57,7 +58,7 @@ func (e edit) apply() error {
 		return err
 	}
 	if filepath.Base(e.path) == dropInName {
-		_ = os.Remove(filepath.Dir(e.path)) // if it is empty
+		_ = syscall.Rmdir(filepath.Dir(e.path)) // if it is empty, and no link
 	}
 	return nil
 }
@@ -81,10 +82,15 @@ func (i *Installer) applyAll(edits []edit) error {
 
 // replaceFile is replaceName for the file that path leads to, so that another program's link to its config stays.
 func replaceFile(path string, content io.Reader, mode fs.FileMode, lastCheck func() error) error {
+	return replaceName(resolve(path), content, mode, lastCheck)
+}
+
+// resolve returns the file that path leads to, or path if it leads to none.
+func resolve(path string) string {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
+		return target
 	}
-	return replaceName(path, content, mode, lastCheck)
+	return path
 }
 
 // replaceName writes a file atomically and durably, in the place of any link at path. lastCheck runs just before
