@@ -46,8 +46,8 @@ func (l *lifecycle) leave() error {
 		untainting.Go(func() { l.untaintOnLeaving(ctx) })
 		defer untainting.Wait()
 	}
-	// An agent that never knew all the pods must not touch the probe rule.
-	keepsProbeRule := wasServing && l.probes != nil
+	// An agent that never knew all the pods goes by the addresses that the probe rule has.
+	keepsProbeRule := l.probes != nil && departure != decide.Stay && (wasServing || l.probes.inherit(ctx) == nil)
 	switch departure {
 	case decide.HandBack:
 		l.log.Info("handing the node back in the form that Istio knows", "why", why)
@@ -57,7 +57,7 @@ func (l *lifecycle) leave() error {
 	case decide.Uninstall:
 		l.log.Info("uninstalling", "why", why)
 		saving.Wait()
-		if err := l.uninstall(ctx, keepsProbeRule); err != nil {
+		if err := l.uninstall(ctx, wasServing, keepsProbeRule); err != nil {
 			return fmt.Errorf("uninstalling: %w", err)
 		}
 	case decide.Stay:
@@ -98,10 +98,10 @@ func (l *lifecycle) handBack(ctx context.Context, keepsProbeRule bool) error {
 	return err
 }
 
-func (l *lifecycle) uninstall(ctx context.Context, keepsProbeRule bool) error {
+func (l *lifecycle) uninstall(ctx context.Context, wasServing, keepsProbeRule bool) error {
 	err := l.installer.Uninstall()
 	l.pluginServer.stop()
-	if keepsProbeRule && l.set.ReleaseOnUninstall {
+	if wasServing && keepsProbeRule && l.set.ReleaseOnUninstall {
 		if err := l.reconciler.releaseAmbientPods(ctx); err != nil {
 			l.log.Warn("a pod that cannot be released stays in the mesh", "error", err)
 		}

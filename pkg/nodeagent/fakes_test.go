@@ -182,6 +182,8 @@ func (f *fakeZtunnel) Drain(context.Context)              {}
 type fakeHostRule struct {
 	applies             atomic.Int32
 	handedBack, removed atomic.Bool
+	// inKernel is what an earlier agent has left in the rule.
+	inKernel []netip.Addr
 
 	mu    sync.Mutex
 	byPod map[string][]netip.Addr
@@ -215,7 +217,7 @@ func (f *fakeHostRule) Remove(context.Context) error {
 	return nil
 }
 
-func (f *fakeHostRule) InKernel(context.Context) ([]netip.Addr, error)     { return nil, nil }
+func (f *fakeHostRule) InKernel(context.Context) ([]netip.Addr, error)     { return f.inKernel, nil }
 func (f *fakeHostRule) Dump(context.Context) (string, error)               { return "the probe rule", nil }
 func (f *fakeHostRule) BehindBranchENI([]netip.Addr) ([]netip.Addr, error) { return nil, nil }
 func (f *fakeHostRule) Close()                                             {}

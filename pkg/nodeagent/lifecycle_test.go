@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"os"
 	"strings"
 	"sync"
@@ -178,6 +179,36 @@ func TestTheAgentLeavesAsItsDaemonSetSays(t *testing.T) {
 			if got != c.want || movedToIptables != c.want.handedBack || r.rule.removed.Load() == c.want.keepsRules {
 				t.Errorf("got %+v, with rules moved: %t, and the probe rule removed: %t",
 					got, movedToIptables, r.rule.removed.Load())
+			}
+		})
+	}
+}
+
+// An agent that waits for its list has put the probe rule into its own form, which Istio would never remove.
+func TestAnAgentThatHasListedNoPodsLeavesNoProbeRuleOfOurs(t *testing.T) {
+	type traces struct{ handedBack, removed bool }
+	one := []netip.Addr{podAddr}
+	for name, c := range map[string]struct {
+		change func(*rig)
+		probed []netip.Addr
+		want   traces
+	}{
+		"an upgrade":            {func(r *rig) { setImage(r.cluster, "ours:2") }, one, traces{}},
+		"a rollback":            {func(r *rig) { setImage(r.cluster, "istio:1") }, one, traces{true, false}},
+		"an uninstall":          {func(r *rig) { r.cluster.Put(daemonSetPath, nil) }, one, traces{}},
+		"an uninstall, no pods": {func(r *rig) { r.cluster.Put(daemonSetPath, nil) }, nil, traces{false, true}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := makeRig(t, newCluster(t), t.TempDir())
+			r.rule.inKernel = c.probed
+			r.cluster.BreakWatches(true)
+			stop := r.launch()
+			r.awaitPhase(phaseWaiting)
+			c.change(r)
+			stop()
+			got := traces{r.rule.handedBack.Load(), r.rule.removed.Load()}
+			if got != c.want || r.rule.Empty() != (c.probed == nil) {
+				t.Errorf("got %+v, and the rule covers %v", got, r.rule.byPod)
 			}
 		})
 	}
