@@ -155,6 +155,7 @@ func TestChartAsksOnlyForWhatItsSettingsNeed(t *testing.T) {
 		chartWith("", "!"+shared, "!NRI_ENABLED", `"path":"/var/run/nri","type":"DirectoryOrCreate"`,
 			"tolerate-missing-nri", `"resources":["runtimeclasses"],"verbs":["get"]`),
 		chartWith("--set profile=ambient", shared, "!NRI_ENABLED", "/var/run/nri"),
+		chartWith("--set nri.socketDir=", `"path":"/var/run/nri","type":"DirectoryOrCreate"`),
 		chartWith("--set env.NRI_ENABLED=0", noGate, "!/var/run/nri", "!tolerate-missing-nri"),
 		chartWith("--set repair.enabled=false", "/host/proc", "!"+shared),
 		chartWith("--set repair.enabled=false,nri.enabled=false", "!/host/proc", "!SYS_PTRACE"),

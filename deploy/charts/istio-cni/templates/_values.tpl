@@ -65,6 +65,7 @@ contradicts no platform, since one platform has several layouts. It counts, and 
 {{- range $key, $default := $node }}
   {{- $_ := set $v $key (get $v $key | default $default) }}
 {{- end }}
+{{- $_ := set $v.nri "socketDir" ($v.nri.socketDir | default $presets.defaults.nri.socketDir) }}
 {{- if or $v.seLinuxOptions (eq $v.platform "openshift") (and $multus (kindIs "invalid" $v.seLinuxOptions)) }}
   {{- $_ := set $v "seLinuxOptions" (merge ($v.seLinuxOptions | default dict) (dict "type" "spc_t")) }}
 {{- end }}
