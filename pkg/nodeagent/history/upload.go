@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"slices"
+	"syscall"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -85,11 +87,12 @@ func isRefusal(err error) bool {
 
 // Upload writes once. It first takes in a stored history that the node's file does not continue, as after a reboot.
 func (u *Uploader) Upload(ctx context.Context) error {
-	err := u.readOnce(ctx)
-	if err == nil {
-		err = u.write(ctx)
+	wasRead := u.isRead
+	err := u.readAndWrite(ctx)
+	if wasRead && (apierrors.IsConflict(err) || apierrors.IsNotFound(err)) {
+		// Somebody has edited or deleted the object, and an agent that stops gets no later upload.
+		err = u.readAndWrite(ctx)
 	}
-	u.isRead = err == nil
 	why := ""
 	switch {
 	case apierrors.IsForbidden(err):
@@ -104,6 +107,15 @@ func (u *Uploader) Upload(ctx context.Context) error {
 	if u.History.SetNotStored(why) && why != "" {
 		u.Log.Info("the history is kept only on the node", "why", why)
 	}
+	return err
+}
+
+func (u *Uploader) readAndWrite(ctx context.Context) error {
+	err := u.readOnce(ctx)
+	if err == nil {
+		err = u.write(ctx)
+	}
+	u.isRead = err == nil
 	return err
 }
 
@@ -135,12 +147,23 @@ func (u *Uploader) write(ctx context.Context) error {
 		return err
 	}
 	// The next agent takes its file for the whole of an object that names it, and replaces the object by it.
-	if err := u.History.save(time.Now()); err != nil {
-		return err
+	saveErr := u.History.save(time.Now())
+	if saveErr != nil && !errors.Is(saveErr, syscall.ENOSPC) {
+		return saveErr
 	}
 	object.Metadata.ResourceVersion = u.version
-	u.version, err = u.Store.SaveHistory(ctx, object)
+	if u.version, err = u.Store.SaveHistory(ctx, object); err == nil && saveErr != nil {
+		u.History.discardFile()
+	}
 	return err
+}
+
+// discardFile is for a file that lacks some of the stored history, since the disk is full. Its room may be enough for
+// a new one. If not, the next agent continues from the object, as after a reboot.
+func (l *Log) discardFile() {
+	_ = os.Remove(l.path)
+	// The next beat tries again, and reports a failure.
+	_ = l.save(time.Now())
 }
 
 // SetNotStored notes why the history is not in the API server, and reports whether there was no such reason before.
