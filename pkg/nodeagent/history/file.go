@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"maps"
 	"os"
 	"slices"
 	"sync"
@@ -30,8 +29,6 @@ const (
 	restPerSave = 10
 	// keptBeats is how many heartbeats RunningBefore remembers. They span the longest delay of a sync.
 	keptBeats = 8
-	// clockStep is the least difference between the two clocks that counts as a step of the wall clock.
-	clockStep = time.Second
 )
 
 type file struct {
@@ -41,6 +38,9 @@ type file struct {
 	MergedID string `json:"mergedID,omitempty"`
 	// OutsideAt holds, by UID, what Log.OutsideAt returns.
 	OutsideAt map[string]time.Time `json:"outsideAt,omitempty"`
+	// Booted is when the boot with that ID began, by the same wall clock as the file's other times.
+	Booted time.Time `json:"booted,omitzero"`
+	BootID string    `json:"bootID,omitempty"`
 	agentapi.History
 }
 
@@ -65,18 +65,24 @@ func (l *Log) Load(now time.Time) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", l.path, err)
 	}
+	for i, pod := range stored.Pods {
+		if len(pod.Intervals) == 0 {
+			stored.Pods[i].Intervals = intervalsOfGaps(pod)
+		}
+	}
+	monotonic := l.monotonicOf(&stored)
+	convertTimes(&stored.History, monotonic)
+	for uid, at := range stored.OutsideAt {
+		l.outsideAt[uid] = monotonic(at)
+	}
 	if stored.ID == "" {
 		stored.ID, stored.RulesOnlyUntil = l.id, now
 	}
-	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, lastBeat
-	maps.Copy(l.outsideAt, stored.OutsideAt)
+	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, monotonic(lastBeat)
 	pods := stored.Pods
 	stored.Node, stored.NotStored, stored.Pods = l.past.Node, l.past.NotStored, nil
 	l.past = stored.History
 	for _, pod := range pods {
-		if len(pod.Intervals) == 0 {
-			pod.Intervals = intervalsOfGaps(pod)
-		}
 		if pod.Left.IsZero() {
 			l.running[pod.UID] = &pod
 		} else {
@@ -84,7 +90,7 @@ func (l *Log) Load(now time.Time) error {
 		}
 	}
 	slices.SortStableFunc(l.past.Pods, func(a, b agentapi.PodHistory) int { return a.Left.Compare(b.Left) })
-	addAbsence(&l.past, lastBeat, now)
+	addAbsence(&l.past, l.predecessor, now)
 	return nil
 }
 
@@ -249,14 +255,10 @@ func (l *Log) takeChanges(now time.Time) (changed *file, lastBeat time.Time) {
 	for uid, at := range l.outsideAt {
 		outsideAt[uid] = l.wall(at)
 	}
-	return &file{Version: version, ID: l.id, MergedID: l.mergedID, OutsideAt: outsideAt, History: l.finish(h)}, lastBeat
-}
-
-// followClock moves all of this process's times along with a step of the wall clock.
-func (l *Log) followClock(now time.Time) {
-	if step := now.Round(0).Sub(l.clock.Round(0)) - now.Sub(l.clock); step.Abs() > clockStep {
-		l.clock, l.unsaved = now, true
-	}
+	return &file{
+		Version: version, ID: l.id, MergedID: l.mergedID, OutsideAt: outsideAt,
+		Booted: l.wall(l.booted), BootID: l.bootID, History: l.finish(h),
+	}, lastBeat
 }
 
 // writeFile does not sync, since the run directory does not outlast a loss of power.

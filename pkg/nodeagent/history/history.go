@@ -13,8 +13,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"istio-cni/pkg/agentapi"
 	"istio-cni/pkg/mesh"
 )
@@ -31,7 +29,9 @@ type Pod struct {
 type Log struct {
 	path      string
 	retention time.Duration
-	booted    time.Time
+	// booted is when the monotonic clock began, and bootID tells this boot from any other.
+	booted time.Time
+	bootID string
 	// incident tells the uploader of a change that must not wait for the next routine write.
 	incident chan struct{}
 	// newInterval tells Run of a change that must not wait for the next beat.
@@ -64,10 +64,7 @@ type Log struct {
 func New(runDir, node string, retention time.Duration, now time.Time) *Log {
 	l := &Log{path: agentapi.HistoryPath(runDir), retention: retention}
 	l.incident, l.newInterval = make(chan struct{}, 1), make(chan struct{}, 1)
-	var system unix.Sysinfo_t
-	if unix.Sysinfo(&system) == nil {
-		l.booted = now.Add(-time.Duration(system.Uptime) * time.Second)
-	}
+	l.booted, l.bootID = thisBoot()
 	l.past.Node = node
 	l.reset(now)
 	return l
@@ -223,41 +220,13 @@ func (l *Log) copyPast(now time.Time) agentapi.History {
 
 // finish gives a copy its own slices, what is derived from the intervals, and the times of today's wall clock.
 func (l *Log) finish(h agentapi.History) agentapi.History {
-	wall := func(times ...*time.Time) {
-		for _, t := range times {
-			*t = l.wall(*t)
-		}
-	}
-	wall(&h.Since, &h.Until, &h.RulesOnlyUntil, &h.CountsSince, &h.Dropped.From, &h.Dropped.Until)
-	h.Absences = slices.Clone(h.Absences)
-	for _, spans := range [][]agentapi.Span{h.Absences, h.Outages} {
-		for i := range spans {
-			wall(&spans[i].From, &spans[i].Until)
-		}
-	}
-	for i := range h.Counts {
-		wall(&h.Counts[i].From, &h.Counts[i].Until)
-	}
+	convertTimes(&h, l.wall)
 	for i := range h.Pods {
 		pod := &h.Pods[i]
-		pod.Intervals = slices.Clone(pod.Intervals)
-		for j := range pod.Intervals {
-			wall(&pod.Intervals[j].Earliest, &pod.Intervals[j].From, &pod.Intervals[j].Until)
-		}
-		wall(&pod.Left)
 		pod.Gaps, pod.CapturedSince = agentapi.GapsOf(pod.Intervals), capturedSince(pod.Intervals)
 	}
 	slices.SortFunc(h.Pods, func(a, b agentapi.PodHistory) int { return cmp.Compare(a.UID, b.UID) })
 	return h
-}
-
-// wall returns a time as today's wall clock has it.
-func (l *Log) wall(t time.Time) time.Time {
-	// Only a time from this process has a monotonic reading, which Round strips.
-	if t != t.Round(0) {
-		return l.clock.Add(t.Sub(l.clock)).Round(0)
-	}
-	return t
 }
 
 func openInterval(pod *agentapi.PodHistory) *agentapi.Interval {

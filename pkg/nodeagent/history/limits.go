@@ -221,7 +221,8 @@ func (l *Log) expire(now time.Time) {
 	}
 	isOld := func(s agentapi.Span) bool { return !s.Until.IsZero() && s.Until.Before(cutoff) }
 	h := &l.past
-	h.Since, l.unsaved = cutoff, true
+	// A start from before the boot gets no monotonic reading. It would move back over what a wrong clock has expired.
+	h.Since, l.unsaved = h.Since.Add(cutoff.Sub(h.Since)), true
 	h.Absences, h.Outages = slices.DeleteFunc(h.Absences, isOld), slices.DeleteFunc(h.Outages, isOld)
 	h.Counts = slices.DeleteFunc(h.Counts, func(c agentapi.Count) bool { return isOld(c.Span) })
 	h.Pods = slices.DeleteFunc(h.Pods, func(p agentapi.PodHistory) bool { return p.Left.Before(cutoff) })
