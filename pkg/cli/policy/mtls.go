@@ -24,7 +24,7 @@ func (c *Cluster) requiringMTLS(pod *cluster.Pod, port uint16) (strict *IstioPol
 			return nil, false
 		}
 		candidates := slices.DeleteFunc(slices.Clone(c.Authentication), func(p *IstioPolicy) bool {
-			return p.Namespace != level.namespace || p.hasSelector() != level.bySelector || !p.matches(pod)
+			return p.Namespace != level.namespace || p.hasSelector() != level.bySelector || !p.matches(pod) || c.ignores(p)
 		})
 		if len(candidates) == 0 {
 			continue
@@ -44,6 +44,9 @@ func (c *Cluster) requiringMTLS(pod *cluster.Pod, port uint16) (strict *IstioPol
 	}
 	return nil, true
 }
+
+// ignores reports whether Istio ignores a PeerAuthentication, even for the pods of its own namespace.
+func (c *Cluster) ignores(p *IstioPolicy) bool { return p.Namespace == c.Root && p.hasSelector() }
 
 func byAge(a, b *IstioPolicy) int {
 	return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -37,6 +38,8 @@ type scene struct {
 	unread   []Unread
 	// byAddress has the client connect to the server's own address.
 	byAddress bool
+	// root is the root namespace, if that is not "root".
+	root string
 }
 
 const injected = `sidecar.istio.io/status: "{}"`
@@ -77,7 +80,7 @@ func (s scene) judge(t *testing.T) Judged {
 	reached := []explain.Reached{{Backend: backend, Explained: ofServer}}
 	journey := explain.Follow(ofClient, rules.Connection{}, route, reached)
 
-	c := Cluster{Root: "root", Unread: s.unread, Namespaces: map[string]cluster.Object{
+	c := Cluster{Root: cmp.Or(s.root, "root"), Unread: s.unread, Namespaces: map[string]cluster.Object{
 		"shop": *decode[cluster.Object](t, "metadata: {labels: {team: shop}}"),
 		"data": *decode[cluster.Object](t, "metadata: {labels: {%s}}", s.namespace),
 	}}
@@ -118,6 +121,7 @@ func TestVerdicts(t *testing.T) {
 	ambient, outside, waypoint := scene{}, scene{client: "outside"}, scene{service: useWaypoint + ": gate"}
 	unread := func(kind Kind, namespace string) []Unread { return []Unread{{kind, namespace, "forbidden"}} }
 	rootUnread := scene{client: "outside", unread: unread(Authentication, "root")}
+	inRoot := scene{client: "outside", root: "data"}
 	const otherPods = "{namespaceSelector: {}, podSelector: {matchLabels: {a: b}}}"
 
 	for want, scenes := range map[Outcome]map[string]scene{
@@ -140,6 +144,7 @@ func TestVerdicts(t *testing.T) {
 			"a strict port":                outside.with(mode("data", "DISABLE") + selector + port("8080", "STRICT")),
 			"the Service's port is no use": outside.with(mode("data", "STRICT") + selector + port("80", "PERMISSIVE")),
 			"ports need a selector":        outside.with(mode("data", "STRICT") + port("8080", "PERMISSIVE")),
+			"the root ignores selectors":   inRoot.with(mode("data", "STRICT"), mode("data", "DISABLE")+selector),
 			"the root does not matter":     rootUnread.with(mode("data", "STRICT")),
 		},
 		Clear: {
@@ -163,6 +168,7 @@ func TestVerdicts(t *testing.T) {
 			"a permissive port":           outside.with(mode("data", "STRICT") + selector + port("8080", "PERMISSIVE")),
 			"the client's namespace":      outside.with(mode("shop", "STRICT")),
 			"a selector in the root":      outside.with(strict + selector),
+			"also for a pod in the root":  inRoot.with(mode("data", "STRICT") + selector),
 			"a port that is not captured": scene{client: "outside", server: "excluded"}.with(strict),
 		},
 		Undecided: {

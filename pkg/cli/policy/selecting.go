@@ -63,7 +63,7 @@ func (c *Cluster) selecting(conn Connection) []Selecting {
 	for _, p := range c.Authorization {
 		all = append(all, c.selectingByIstio(Authorization, p, cmp.Or(p.Spec.Action, "ALLOW"), conn))
 	}
-	for _, p := range c.Authentication {
+	for _, p := range slices.DeleteFunc(slices.Clone(c.Authentication), c.ignores) {
 		setting := cmp.Or(p.Spec.MTLS.Mode, "UNSET")
 		for _, port := range slices.Sorted(maps.Keys(p.Spec.PortLevelMTLS)) {
 			setting += ", port " + port + " " + cmp.Or(p.Spec.PortLevelMTLS[port].Mode, "UNSET")
@@ -103,10 +103,8 @@ func (c *Cluster) selectingByIstio(kind Kind, p *IstioPolicy, setting string, co
 	default:
 		found.Scope = "namespace-wide"
 	}
-	// A PeerAuthentication with a selector keeps to its own namespace, even if that is the root.
-	everywhere := p.Namespace == c.Root && (kind == Authorization || !p.hasSelector())
 	found.Selects = conn.ends(func(pod *cluster.Pod) bool {
-		return (everywhere || pod.Namespace == p.Namespace) && p.matches(pod)
+		return (p.Namespace == c.Root || pod.Namespace == p.Namespace) && p.matches(pod)
 	})
 	return found
 }
