@@ -32,6 +32,15 @@ func (p Period) byClock(now time.Time) Period {
 	return p
 }
 
+// clockLead returns how far a node's clock is ahead of ours, given what the node has just read from it. A lead of up
+// to joinTime may be only the time that the node took to answer, so it counts as none.
+func (p Period) clockLead(now time.Time) time.Duration {
+	if lead := now.Sub(p.Until); !p.Past && lead > joinTime {
+		return lead
+	}
+	return 0
+}
+
 // endsBefore reports whether the period was over at a time.
 func (p Period) endsBefore(t time.Time) bool { return p.Past && p.Until.Before(t) }
 

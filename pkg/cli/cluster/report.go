@@ -63,6 +63,8 @@ type source struct {
 	caveats []string
 	// period is the report's, by the node's clock.
 	period Period
+	// clockLead is how far the node's clock is known to be ahead of ours.
+	clockLead time.Duration
 }
 
 // end is the time up to which whatever still lasts is measured. An older agent does not send its own.
@@ -106,7 +108,7 @@ func sourceOf(answer Answer, object *nodehistory.Object, period Period) source {
 		src.caveats = node.Caveats
 	}
 	if err == nil {
-		src.History, src.period = *history, period.byClock(history.Until)
+		src.History, src.period, src.clockLead = *history, period.byClock(history.Until), period.clockLead(history.Until)
 	} else if object != nil {
 		if kept, err := object.History(); err != nil {
 			src.caveats = append(slices.Clip(src.caveats), err.Error())

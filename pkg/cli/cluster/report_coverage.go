@@ -141,13 +141,15 @@ func (o *omissions) addEnd(src source, hasFaults bool) {
 func (o *omissions) addStart(src source) {
 	// A period with no start asks only about what is remembered, unless none of it is.
 	asksAboutIt := !o.period.From.IsZero() || o.period.endsBefore(src.Since)
+	// The node's clock gave neither the period's start nor the node's creation.
+	since := src.Since.Add(-src.clockLead)
 	switch {
-	case !asksAboutIt || !src.Since.After(later(o.period.From, src.NodeCreated)):
-	case src.Since.Sub(src.NodeCreated) <= joinTime:
-		o.add(Omission{From: src.NodeCreated, Until: src.Since, Why: "it had joined, and istio-cni had yet to start"})
+	case !asksAboutIt || !since.After(later(o.period.From, src.NodeCreated)):
+	case since.Sub(src.NodeCreated) <= joinTime:
+		o.add(Omission{From: src.NodeCreated, Until: since, Why: "it had joined, and istio-cni had yet to start"})
 	default:
 		from := later(o.period.From, src.NodeCreated)
-		o.add(Omission{From: from, Until: src.Since, Why: "its history begins after the period does", Fails: true})
+		o.add(Omission{From: from, Until: since, Why: "its history begins after the period does", Fails: true})
 	}
 }
 

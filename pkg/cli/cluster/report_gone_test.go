@@ -49,3 +49,19 @@ func TestAPeriodThatEndsBeforeAHistoryBeginsIsNotCovered(t *testing.T) {
 		}
 	}
 }
+
+func TestAClockThatIsAheadDoesNotMakeAHistoryBeginLate(t *testing.T) {
+	created := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)
+	now := created.Add(2 * time.Hour)
+	for _, ahead := range []time.Duration{0, time.Hour} {
+		for late, clean := range map[time.Duration]bool{time.Minute: true, 30 * time.Minute: false} {
+			history := agentapi.History{
+				Node: "node", NodeCreated: created, Since: created.Add(late + ahead), Until: now.Add(ahead),
+			}
+			answers := []Answer{{Node: "node", Reply: agentapi.Reply{History: &history}}}
+			if report := NewReport(&Snapshot{}, answers, "", Last(24*time.Hour, now)); report.Clean != clean {
+				t.Errorf("%s ahead, with an agent that came after %s: %+v", ahead, late, report)
+			}
+		}
+	}
+}

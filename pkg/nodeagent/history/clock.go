@@ -32,6 +32,7 @@ func thisBoot() (booted time.Time, id string) {
 func (l *Log) followClock(now time.Time) {
 	if step := now.Round(0).Sub(l.clock.Round(0)) - now.Sub(l.clock); step.Abs() > clockStep {
 		l.clock, l.unsaved = now, true
+		signal(l.incident)
 	}
 }
 

@@ -86,3 +86,15 @@ func TestWhatExpiresUnderAWrongClockIsNotCovered(t *testing.T) {
 		t.Errorf("the history from before the reboot has expired, yet all is covered since %v", h.Since)
 	}
 }
+
+// A report takes an object that ends before its agent's history begins for that of an earlier node.
+func TestAStepOfTheClockIsStoredAtOnce(t *testing.T) {
+	now := time.Now()
+	for step, want := range map[time.Duration]int{0: 0, time.Hour: 1} {
+		l := load(t, t.TempDir(), now)
+		must(t, l.Beat(stepped(t, now, step)))
+		if got := len(l.incident); got != want {
+			t.Errorf("a step of %v asks for %d uploads", step, got)
+		}
+	}
+}
