@@ -106,7 +106,9 @@ func (r *reporter) recordHistory(now *outcome) {
 		// The pod ran outside the mesh on stale labels. If that was under an earlier agent, only the history knows.
 		r.beginGap(now, causeMissed)
 	}
-	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage}
+	// A new agent allows ztunnel time to connect, but that time ends no outage which the last agent saw begin.
+	stillUnserved := state == agentapi.Unserved && now.transient && r.history.IsUnserved(now.pod.UID)
+	condition := agentapi.Condition{Exemptions: now.status.Exemptions, Unserved: now.ztunnelOutage || stillUnserved}
 	switch {
 	case now.unverifiable || now.heldBack:
 		return

@@ -120,6 +120,30 @@ func TestATimeWithoutZtunnelIsAnOutageAndNoGap(t *testing.T) {
 	}
 }
 
+func TestAnOutageGoesOnAfterARestartUntilZtunnelIsBack(t *testing.T) {
+	for name, want := range map[string]int{"ztunnel went first": 1, "ztunnel has yet to reconnect": 0} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.putPod("ambient", nil)
+			r.call(agentapi.Add, "a")
+			r.peer.refusal = zds.ErrNoZtunnel
+			if want > 0 {
+				r.sync()
+			}
+			// The next agent knows nothing of what ztunnel has served.
+			r.reconciler.pods.peek(podUID).capture.wasServed = false
+			r.sync()
+			back := time.Now()
+			r.peer.refusal = nil
+			r.sync()
+			outages := r.ask(agentapi.Report).History.Outages
+			if len(outages) != want || want > 0 && outages[0].Until.Before(back) {
+				t.Errorf("ztunnel was back at %v, and the outages are %v", back, outages)
+			}
+		})
+	}
+}
+
 func TestAPodThatLeavesHasAGapEvenIfItsStartWasNeverSaved(t *testing.T) {
 	r := newRig(t)
 	r.putPod("ambient", nil)

@@ -187,6 +187,14 @@ func (l *Log) End(uid string, now time.Time) {
 	l.unsaved = true
 }
 
+// IsUnserved reports whether a running pod was last observed in an outage.
+func (l *Log) IsUnserved(uid string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	entry := l.running[uid]
+	return entry != nil && openInterval(entry) != nil && openInterval(entry).Unserved
+}
+
 // Running lists the UIDs of the pods that have not ended.
 func (l *Log) Running() []string {
 	l.mu.Lock()
