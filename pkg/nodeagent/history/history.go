@@ -132,6 +132,10 @@ func (l *Log) Observe(pod Pod, now agentapi.Condition, earliest, noticed time.Ti
 		earliest = time.Time{}
 	}
 	next := agentapi.Interval{Earliest: earliest, Span: agentapi.Span{From: noticed}, Condition: now}
+	if len(entry.Intervals) >= maxIntervals {
+		// The node keeps the exact times of the outages that the pod's intervals are about to lose.
+		l.past.Outages = addOutages(l.past.Outages, entry.Intervals)
+	}
 	entry.Intervals = append(entry.Intervals, next)
 	limitIntervals(entry)
 	l.unsaved = true

@@ -105,8 +105,8 @@ func joinSpans(spans []agentapi.Span) (joined []agentapi.Span) {
 	return joined
 }
 
-// limitIntervals joins the two neighbours that together are shortest. The joined interval has the worst of both,
-// so it still covers each gap and exemption.
+// limitIntervals joins the two neighbours that together are shortest. The joined interval has the gaps and
+// exemptions of both, so it still covers each. It is an outage only if both were.
 func limitIntervals(pod *agentapi.PodHistory) {
 	if len(pod.Intervals) <= maxIntervals {
 		return
@@ -124,7 +124,7 @@ func limitIntervals(pod *agentapi.PodHistory) {
 		Outside:    first.Outside || second.Outside,
 		Cause:      cmp.Or(first.Cause, second.Cause),
 		Exemptions: union(first.Exemptions, second.Exemptions),
-		Unserved:   first.Unserved || second.Unserved,
+		Unserved:   first.Unserved && second.Unserved,
 	}}
 	joined.Earliest = spanOf(agentapi.PodHistory{Intervals: closed[at : at+2]}).From
 	if joined.Cause != "" {
