@@ -45,6 +45,9 @@ func (l *Log) wall(t time.Time) time.Time {
 	return t
 }
 
+// monotonic is the inverse of wall.
+func (l *Log) monotonic(t time.Time) time.Time { return l.clock.Add(t.Sub(l.clock)) }
+
 // monotonicOf returns a function that gives a time from a file its monotonic reading. A time from before the boot
 // stays as it is, since another clock gave it.
 func (l *Log) monotonicOf(stored *file) func(time.Time) time.Time {
@@ -58,7 +61,7 @@ func (l *Log) monotonicOf(stored *file) func(time.Time) time.Time {
 		if t.IsZero() || t.Add(step+clockStep).Before(booted) {
 			return t
 		}
-		return l.clock.Add(t.Add(step).Sub(l.clock))
+		return l.monotonic(t.Add(step))
 	}
 }
 

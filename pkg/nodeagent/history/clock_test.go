@@ -98,3 +98,19 @@ func TestAStepOfTheClockIsStoredAtOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestANodeThatBootsWithAWrongClockContinuesItsHistory(t *testing.T) {
+	now := time.Now()
+	older := agentapi.History{Since: now.Add(-time.Hour).Round(0), Until: now.Add(-10 * time.Minute).Round(0)}
+	for _, wrongBy := range []time.Duration{0, -24 * time.Hour, 24 * time.Hour} {
+		l := load(t, t.TempDir(), stepped(t, now, wrongBy))
+		l.booted = stepped(t, now.Add(-time.Minute), wrongBy)
+		must(t, l.Beat(now))
+		l.merge(&nodehistory.Object{}, older)
+		h := l.Snapshot(now)
+		isOffTimeKnown := len(h.Absences) == 1 && h.Absences[0].Until.Equal(now) && len(h.Restarts) == 1
+		if !h.Since.Equal(older.Since) || !isOffTimeKnown {
+			t.Errorf("with a clock that was wrong by %v, the history is %+v", wrongBy, h)
+		}
+	}
+}

@@ -70,15 +70,15 @@ func (l *Log) Load(now time.Time) error {
 			stored.Pods[i].Intervals = intervalsOfGaps(pod)
 		}
 	}
-	monotonic := l.monotonicOf(&stored)
-	convertTimes(&stored.History, monotonic)
+	convert := l.monotonicOf(&stored)
+	convertTimes(&stored.History, convert)
 	for uid, at := range stored.OutsideAt {
-		l.outsideAt[uid] = monotonic(at)
+		l.outsideAt[uid] = convert(at)
 	}
 	if stored.ID == "" {
 		stored.ID, stored.RulesOnlyUntil = l.id, now
 	}
-	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, monotonic(lastBeat)
+	l.id, l.mergedID, l.predecessor = stored.ID, stored.MergedID, convert(lastBeat)
 	pods := stored.Pods
 	stored.Node, stored.NotStored, stored.Pods = l.past.Node, l.past.NotStored, nil
 	l.past = stored.History

@@ -215,25 +215,27 @@ func (l *Log) merge(object *nodehistory.Object, older agentapi.History) {
 	}
 	l.mergedID, l.unsaved = writer, true
 	h := &l.past
+	// The clock may have been set since this history began.
+	since, booted := l.wall(h.Since), l.wall(l.booted)
 	absences := slices.Concat(older.Absences, h.Absences)
 	unwatched := older.Until
-	if seen := object.Metadata.Annotations.NodeSeen; seen.After(unwatched) && seen.Before(h.Since) {
+	if seen := object.Metadata.Annotations.NodeSeen; seen.After(unwatched) && seen.Before(since) {
 		// This stays an absence of its own, so that a later node of the same name does not excuse it.
 		absences = append(absences, agentapi.Span{From: unwatched, Until: seen})
 		unwatched = seen.Add(time.Nanosecond)
 	}
-	if unwatched.Before(h.Since) {
-		absences = append(absences, agentapi.Span{From: unwatched, Until: h.Since})
+	if unwatched.Before(since) {
+		absences = append(absences, agentapi.Span{From: unwatched, Until: l.monotonic(since)})
 	}
-	if older.Since.Before(h.Since) {
+	if older.Since.Before(since) {
 		h.Since = older.Since
 	}
 	addCreation(h, older.NodeCreated)
 	for _, restart := range older.Restarts {
 		addRestart(h, restart)
 	}
-	if silence := l.booted.Sub(older.Until); silence > 0 && silence <= nodehistory.LongestOff {
-		addRestart(h, l.booted)
+	if silence := booted.Sub(older.Until); silence > 0 && silence <= nodehistory.LongestOff {
+		addRestart(h, l.monotonic(booted))
 	}
 	h.Absences, h.Outages = joinSpans(absences), joinSpans(slices.Concat(older.Outages, h.Outages))
 	h.Counts, h.Dropped = slices.Concat(older.Counts, h.Counts), h.Dropped.Join(older.Dropped)
