@@ -197,6 +197,10 @@ func TestTheAgentMayOnlyUntaintItsOwnNode(t *testing.T) {
 		return Command(nil, nil, "", "kubectl", "--token", token, "patch", "node", node.Name,
 			"--type=merge", "-p", JSON(Object{part: fields}))
 	}
+	untaintWith := func(metadata Object) Output {
+		return Command(nil, nil, "", "kubectl", "--token", bound, "patch", "node", n.Name,
+			"--type=merge", "-p", JSON(Object{"metadata": metadata, "spec": Object{"taints": all[:3]}}))
+	}
 	owner := []Object{{"apiVersion": "v1", "kind": "Namespace", "name": "a", "uid": "a"}}
 	evicting := []Object{all[0], {"key": startupTaint, "effect": "NoExecute"}}
 	const notTaints, notRemoval = "nothing of a node but its taints", "only remove start-up taints"
@@ -212,6 +216,9 @@ func TestTheAgentMayOnlyUntaintItsOwnNode(t *testing.T) {
 		says(patch(bound, n, "spec", Object{"taints": nil}), 1, notRemoval),
 		says(patch(bound, n, "spec", Object{"taints": evicting}), 1, notRemoval),
 		says(patch(bound, n, "spec", Object{"taints": noSchedule("other", "new")}), 1, notRemoval),
+		says(untaintWith(Object{"labels": Object{"zone": "b"}}), 1, notTaints),
+		// A mutating webhook may annotate each update, and must not keep the node tainted.
+		says(untaintWith(Object{"annotations": Object{"changed-by": "istio-cni"}}), 0),
 		says(patch(bound, n, "spec", Object{"taints": all[:2]}), 0),
 		// This token names no node, as on a Kubernetes 1.30 without that feature.
 		says(patch(token(), n, "spec", Object{"taints": all[:1]}), 0),

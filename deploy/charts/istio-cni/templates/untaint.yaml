@@ -32,9 +32,11 @@ spec:
           node == object.metadata.name)
       reason: Forbidden
       message: the istio-cni agent may change only its own node
+    # Another's mutating webhook may annotate each update. To refuse that would leave the node tainted.
     - expression: >-
         ['metadata', 'spec'].all(part, [variables.before, variables.after].all(node, node[part].all(field,
           field in ['taints', 'managedFields']
+          || field == 'annotations' && size(variables.taintsAfter) < size(variables.taintsBefore)
           || variables.before[part][?field] == variables.after[part][?field])))
       reason: Forbidden
       message: the istio-cni agent may change nothing of a node but its taints
