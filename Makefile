@@ -69,9 +69,10 @@ demo: build ## Capture four pods on a private node (root)
 unit: ## Run the unit tests, which need no root
 	$(TEST) ./cmd/... ./pkg/...
 
-test: build unit race ## Run all tests but those of e2e, and most unit tests under the race detector too (root)
+test: build race ## Run all tests but those of e2e, with most unit tests under the race detector (root)
 	@tools/setup node chart monitoring released
 	CGO_ENABLED=1 $(TEST) -race $$(go list ./cmd/... ./pkg/... | grep -v $(NOT_UNDER_RACE))
+	$(TEST) $$(go list ./cmd/... ./pkg/... | grep $(NOT_UNDER_RACE))
 	$(TEST) $$(go list ./test/... | grep -v -e /test/integration -e /test/e2e)
 	$(TEST) -timeout 20m -parallel 6 ./test/integration
 	cd tools/release && $(TEST) ./...
