@@ -27,11 +27,11 @@ func (p *pass) run(ctx context.Context) (first rules.Drift, err error) {
 		if round == 0 {
 			first = drift
 		}
-		if err != nil {
+		if err != nil && !errors.Is(err, errNetworkChanged) {
 			p.routed = false
 			return first, err
 		}
-		if p.router.Writes == 0 || p.feed.Drain() == p.router.Writes {
+		if err == nil && (p.router.Writes == 0 || p.feed.Drain() == p.router.Writes) {
 			return first, errors.Join(p.dropStaleQueries(), p.endEscaped())
 		}
 		p.networkKnown, p.routed = false, false
@@ -46,7 +46,7 @@ func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 		return "", err
 	}
 	if p.mode == netfilter.Apply {
-		if err := p.router.Add(diff); err != nil {
+		if err := p.addRouting(diff); err != nil {
 			return diff.Drift, err
 		}
 	}
@@ -78,6 +78,18 @@ func (p *pass) round(ctx context.Context) (rules.Drift, error) {
 		p.networkKnown = false
 	}
 	return drift, err
+}
+
+// errNetworkChanged says that a diff was out of date by the time of its write.
+var errNetworkChanged = errors.New("the pod's network has changed")
+
+// addRouting blames a failure on the pod's own change if there was one, such as switching IPv6 off.
+func (p *pass) addRouting(diff routing.Diff) error {
+	err := p.router.Add(diff)
+	if err != nil && p.router.RaiseLoopback() == nil && p.feed.Drain() > p.router.Writes {
+		return errNetworkChanged
+	}
+	return err
 }
 
 // combine returns the drift to report. That of the rules comes first, unless they are in place, or

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
@@ -177,4 +180,21 @@ func TestAPodsOwnNetworkingRaisesNoAlarm(t *testing.T) {
 			Must(t, Expect(pod.Events() == nil, "%s has the events %q", pod, pod.Events()))
 		}
 	})
+}
+
+// With IPv6 off, the kernel refuses the route that an Apply has just found to be missing.
+func TestSwitchingIPv6OffDuringAnApplyIsNoError(t *testing.T) {
+	s := newSubject(t, newNode(t), rules.Nftables, "ambient")
+	const setting = "ipv6/conf/all/disable_ipv6"
+	for delay := range 200 {
+		Sysctl(t, s.NS, setting, "0")
+		var applying errgroup.Group
+		applying.Go(func() error {
+			_, err := s.kernel.Apply(t.Context(), s.capture)
+			return err
+		})
+		time.Sleep(time.Duration(delay) * 5 * time.Microsecond)
+		Sysctl(t, s.NS, setting, "1")
+		Must(t, applying.Wait())
+	}
 }
