@@ -7,6 +7,9 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
+	"istio-cni/pkg/redirect/nlsock"
 	"istio-cni/pkg/rules"
 	. "istio-cni/test/internal/fixture"
 )
@@ -230,4 +233,19 @@ func TestAConnectionEndsThatOneRuleDeletedUnderNoAgentLetPass(t *testing.T) {
 	})
 	fate := escaped.Fate()
 	Must(t, Expect(fate == "reset", "the connection from the gap %s", fate))
+}
+
+// A socket that is bound is about to listen or connect. Taken for a connection, it would be aborted once it had.
+func TestASocketThatIsOnlyBoundIsNoConnection(t *testing.T) {
+	ns := NewNS(t)
+	var listed []nlsock.TCPSocket
+	list := func() error { return nlsock.ListTCP(func(s nlsock.TCPSocket) { listed = append(listed, s) }) }
+	Must(t, ns.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		return errors.Join(unix.Bind(fd, &unix.SockaddrInet4{Port: 80}), list(), unix.Listen(fd, 1), list(), unix.Close(fd))
+	}))
+	Must(t, Expect(len(listed) == 1 && listed[0].Listening, "before and after listen, the sockets are %+v", listed))
 }

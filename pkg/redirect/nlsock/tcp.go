@@ -51,19 +51,26 @@ func TCPNeverUsed() bool {
 	return len(fields) > passiveOpens && fields[activeOpens] == "0" && fields[passiveOpens] == "0"
 }
 
+// openStates names each state, since newer kernels know more: they can also list a socket that is only bound.
+const openStates = 1<<unix.BPF_TCP_LISTEN | 1<<unix.BPF_TCP_SYN_SENT | 1<<unix.BPF_TCP_SYN_RECV |
+	1<<unix.BPF_TCP_ESTABLISHED | 1<<unix.BPF_TCP_FIN_WAIT1 | 1<<unix.BPF_TCP_FIN_WAIT2 |
+	1<<unix.BPF_TCP_CLOSE_WAIT | 1<<unix.BPF_TCP_CLOSING | 1<<unix.BPF_TCP_LAST_ACK
+
 func diagRequest(kind, flags uint16, s TCPSocket) []byte {
-	states := binary.NativeEndian.AppendUint32(nil, ^uint32(1<<unix.BPF_TCP_TIME_WAIT|1<<unix.BPF_TCP_CLOSE))
+	states := binary.NativeEndian.AppendUint32(nil, openStates)
 	return Append(nil, kind, flags, []byte{s.family, unix.IPPROTO_TCP, 0, 0}, states, s.id[:])
 }
 
-// ListTCP calls visit with each socket that is not closed. Without tcp_diag it gives errors.ErrUnsupported.
+// ListTCP calls visit with each socket that listens or has a peer. Without tcp_diag it gives
+// errors.ErrUnsupported.
 func ListTCP(visit func(TCPSocket)) error {
 	diag := Socket{Protocol: unix.NETLINK_SOCK_DIAG}
 	defer diag.Close()
 	for _, family := range []byte{unix.AF_INET, unix.AF_INET6} {
 		request := diagRequest(unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, TCPSocket{family: family})
 		err := diag.Read(request, func(m []byte) error {
-			if len(m) >= messageSize {
+			// A socket can close between the kernel's choice and its report.
+			if len(m) >= messageSize && m[1] != unix.BPF_TCP_CLOSE {
 				visit(socketOf(m))
 			}
 			return nil
